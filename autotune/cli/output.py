@@ -1,0 +1,41 @@
+"""Writing to the terminal. Strings are never read as markup, and controls are spelled out."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from autotune.core.text import printable
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(text: str = "", style: str = "", console: Console = out) -> None:
+    """Lines are left whole, so that they can be pasted."""
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """A header that starts with > marks a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        numeric = header.startswith(">")
+        table.add_column(
+            Text(printable(header.lstrip(">"))),
+            justify="right" if numeric else "left",
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    # A pipe has no width, and folded cells would defeat grep.
+    console = out if out.is_terminal else Console(width=10_000)
+    console.print(table)

@@ -1,0 +1,1 @@
+"""Frozen values, and the protocols that lower layers receive as arguments."""

@@ -1,0 +1,26 @@
+"""Frozen values to and from JSON data."""
+
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+Value = bool | int | float | str | tuple[int, ...] | None
+"""What one setting can hold."""
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode(value: Any) -> Any:
+    """A dataclass as plain JSON data."""
+    return _adapter(cast(Any, type(value))).dump_python(value, mode="json")
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Raises pydantic.ValidationError unless the data has the form of `kind`."""
+    return cast(T, _adapter(cast(Any, kind)).validate_python(data))

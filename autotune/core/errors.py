@@ -1,0 +1,29 @@
+"""Errors that users see. Each message gives the fact, the values and the next move."""
+
+
+class AutotuneError(Exception):
+    """Shown as one message, with no traceback."""
+
+    exit_status = 2
+
+
+class InputError(AutotuneError):
+    """A file, setting or argument is wrong."""
+
+
+class SetupError(AutotuneError):
+    """Something that the job needs is missing or broken: a package, a device, the trainer."""
+
+
+class CacheError(AutotuneError):
+    """The cache is locked, damaged, full, or from a newer release."""
+
+
+class NoPlanError(AutotuneError):
+    """The input is sound, but no plan is valid, fits or ran."""
+
+    exit_status = 1
+
+
+class PlacementError(SetupError):
+    """No free nodes have the shape that a plan needs."""

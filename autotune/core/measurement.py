@@ -1,0 +1,121 @@
+"""What trials and probes are asked for, and what they find."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Literal
+
+from autotune.core.plan import Plan, RolloutPlan, TrainPlan
+
+Phase = Literal["rollout", "reshard", "log_probs", "update"]
+PHASES: tuple[Phase, ...] = ("rollout", "reshard", "log_probs", "update")
+
+Status = Literal[
+    "ok",
+    "stopped",  # early, because it could not win; its steps are sound
+    "oom",
+    "kv_cache_too_small",
+    "host_oom",
+    "refused",  # by the trainer's own checks
+    "communication_timeout",
+    "hang",
+    "crashed",
+    "wrong_result",  # it ran, but computed something else than the baseline
+    "node_lost",  # not the plan's fault
+    "broken_setup",  # no plan can run
+]
+
+Purpose = Literal[
+    "screen",  # a candidate, perhaps on a smaller batch
+    "confirm",  # a finalist or the baseline, at full size, with log-probs to compare
+    "longest",  # every sequence at its limit, past the first optimizer step; not for timing
+]
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    plan: Plan
+    purpose: Purpose = "screen"
+    steps: int = 2  # counted steps, after one warm-up step
+    deadline_seconds: float = 3600.0
+    cutoff_seconds: float | None = None  # stop once a counted step has taken longer
+    prompts: int | None = None  # a smaller batch than the workload's
+    random_weights: bool = False  # for a layout that the weights on disk do not load under
+    weights_copy: str | None = None  # a converted copy to load in place of the user's weights
+    response_lengths: tuple[int, ...] = ()  # to replay; empty means the trainer's own
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float  # wall time, so at least the sum of the phases that do not overlap
+    phase_seconds: dict[Phase, float]
+    prompt_tokens: int
+    response_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.response_tokens
+
+
+@dataclass(frozen=True)
+class Measurement:
+    status: Status
+    steps: tuple[Step, ...] = ()  # without the warm-up step
+    peak_gib: dict[Phase, float] = field(default_factory=dict)  # allocated, on the worst rank
+    wall_seconds: float = 0.0  # start-up included
+    failed_phase: Phase | None = None
+    reason: str = ""
+    log_tail: str = ""
+    nodes: tuple[str, ...] = ()  # where the ranks really ran, in rank order
+    response_lengths: tuple[int, ...] = ()  # of one step, where the trainer chose them
+    log_probs: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """Of fixed tokens under the starting weights, from "trainer" and from "rollout"."""
+
+    @property
+    def timed(self) -> bool:
+        return self.status in ("ok", "stopped") and bool(self.steps)
+
+    @property
+    def step_seconds(self) -> float | None:
+        return median(step.seconds for step in self.steps) if self.timed else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Prompt and response tokens, over all devices."""
+        return median(step.tokens / step.seconds for step in self.steps) if self.timed else None
+
+    @property
+    def phase_seconds(self) -> dict[Phase, float]:
+        """Medians. A phase that never finished is absent."""
+        seen = {
+            phase: [s.phase_seconds[phase] for s in self.steps if phase in s.phase_seconds]
+            for phase in PHASES
+        }
+        return {phase: median(seconds) for phase, seconds in seen.items() if seconds}
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One rank of a training or a rollout plan, run alone at the longest sequences."""
+
+    status: Status
+    train: TrainPlan | None = None  # exactly one of the two is set
+    rollout: RolloutPlan | None = None
+    stage: int = 0  # the pipeline stage with the highest peak
+    peak_gib: dict[Phase, float] = field(default_factory=dict)
+    micro_batch_seconds: float | None = None  # slowest stage, forward and backward, compute only
+    kv_room_gib: float | None = None
+    wall_seconds: float = 0.0
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    step_seconds: float
+    phase_seconds: dict[Phase, float]
+    phase_peak_gib: dict[Phase, float]
+    relative_error: float  # one standard deviation of step_seconds, as a share of it
+    host_gib: float = 0.0  # RAM for offload, on one node
+
+    @property
+    def peak_gib(self) -> float:
+        return max(self.phase_peak_gib.values())

@@ -1,0 +1,29 @@
+"""Plans as Hydra overrides and as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autotune.core.codec import Value, encode
+from autotune.core.plan import Plan
+
+
+def format_overrides(values: Mapping[str, Value]) -> tuple[str, ...]:
+    """`++` sets a key whether or not the file has it."""
+    return tuple(f"++{key}={_literal(value)}" for key, value in values.items())
+
+
+def plan_document(plan: Plan, overrides: Sequence[str]) -> dict[str, Any]:
+    """A plan as every command's JSON shows it."""
+    parts = {name: part for name, part in encode(plan).items() if part is not None}
+    return parts | {"overrides": list(overrides)}
+
+
+def _literal(value: Value) -> str:
+    if not isinstance(value, str):
+        return json.dumps(value, separators=(",", ":"))
+    if value.isidentifier() and value.lower() not in ("true", "false", "null", "inf", "nan"):
+        return value
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    return QuotedString(value, Quote.single).with_quotes()

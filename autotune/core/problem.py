@@ -1,0 +1,53 @@
+"""All that the planner needs to know: a job, a cluster, and what the trainer accepts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.core.job import Job
+from autotune.core.plan import CpAlgorithm, Recompute, RolloutPlan, TrainPlan
+from autotune.core.topology import Topology
+
+# A rule returns None, or its reason with the numbers and a fix. Its name is its function's.
+JobRule = Callable[["Problem"], str | None]
+TrainRule = Callable[["Problem", TrainPlan], str | None]
+RolloutRule = Callable[["Problem", RolloutPlan], str | None]
+PairRule = Callable[["Problem", TrainPlan, RolloutPlan], str | None]
+
+
+@dataclass(frozen=True)
+class Rules:
+    job: tuple[JobRule, ...] = ()  # no plan can mend these
+    train: tuple[TrainRule, ...] = ()
+    rollout: tuple[RolloutRule, ...] = ()
+    pair: tuple[PairRule, ...] = ()  # may read only degrees, as they run once for each layout
+    role: tuple[TrainRule, ...] = ()  # for a reference or reward model on its own devices
+    configured: tuple[JobRule, ...] = ()  # on keys that every plan's overrides set right
+    warnings: tuple[JobRule, ...] = ()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the trainer has keys for."""
+
+    uneven_stages: Literal["none", "any", "first_and_last"] = "none"
+    noop_layers: bool = False
+    virtual_stages: bool = False
+    cp_algorithms: tuple[CpAlgorithm, ...] = ("ulysses",)
+    experts: Literal["span_tp", "own_tp"] = "span_tp"  # see TrainPlan.ep_spans_tp and etp
+    token_budgets: bool = False
+    recompute: tuple[Recompute, ...] = ("none", "full")
+    offloads: tuple[tuple[bool, bool, bool], ...] = ((False, False, False),)
+    """Each is (params, grads, optimizer)."""
+    rollout_ep_key: Literal["engine_dp", "engine_ranks"] = "engine_dp"  # what `ep` holds
+    decode_cp: bool = False
+    rollout_sleeps: bool = True  # the rollout engine frees its memory while training runs
+    reference_offloaded: bool = True  # the reference is on the device only for its own pass
+
+
+@dataclass(frozen=True)
+class Problem:
+    job: Job
+    topology: Topology
+    rules: Rules = Rules()  # the trainer's own, on top of the planner's
+    choices: Choices = Choices()

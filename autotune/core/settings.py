@@ -1,0 +1,30 @@
+"""The `autotune` section of a config."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from autotune.core.topology import DeviceKind
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    trainer: str | None = None  # default: told from the config
+    device: DeviceKind | None = None  # default: the NPUs or GPUs found
+    device_memory_gib: PositiveFloat | None = None
+    max_trials: int = Field(8, ge=1, le=1000)  # confirming trials come on top
+    max_minutes: PositiveFloat = 240
+    steps: int = Field(2, ge=1, le=100)  # counted steps in a trial
+    nodes: tuple[str, ...] = ()
+    pin: dict[str, Any] = {}
+    on_miss: Literal["predict", "tune", "keep", "fail"] = "predict"
+    allow_loss_reweighting: bool = False
+    convert: str | None = None  # a new folder for weights in another layout
+    converter: str | None = None  # the checkout that holds the conversion scripts
+    model: str | None = None  # a Hugging Face name or folder, for its shape
+    weights: str | None = None  # the same, for its shape and its safetensors
+    response_lengths: tuple[PositiveInt, ...] = ()
+    seed: int = Field(0, ge=0, lt=2**31)

@@ -1,0 +1,75 @@
+"""What is remembered of a study."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from autotune.core.job import Scope, WeightsCopy
+from autotune.core.measurement import Measurement, Prediction, Probe, TrialRequest
+from autotune.core.model import ModelShape
+from autotune.core.plan import Plan
+from autotune.core.topology import Topology
+from autotune.core.workload import Workload
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was tuned. The fingerprint is made from this."""
+
+    trainer: str
+    model_name: str
+    model: ModelShape
+    workload: Workload
+    topology: Topology
+    devices: int
+    software: dict[str, str]
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int  # from 0, in order
+    request: TrialRequest  # its plan is a shape
+    measurement: Measurement
+    predicted: Prediction | None = None  # just before it ran
+    baseline: bool = False  # the user's own plan
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A plan that ran and was confirmed. Its figures come from the trials that it names."""
+
+    plan: Plan  # a shape
+    overrides: tuple[str, ...]  # for display only: a launch derives them again from the plan
+    trials: tuple[int, ...]
+    baseline_trials: tuple[int, ...]
+    tokens_per_second: float
+    baseline_tokens_per_second: float | None  # None if the user's plan is invalid or failed
+    provisional: bool = False  # measured on random weights, so never a hit
+    conversion_command: str = ""
+    weights_copy: WeightsCopy | None = None
+
+    @property
+    def gain(self) -> float | None:
+        baseline = self.baseline_tokens_per_second
+        return self.tokens_per_second / baseline if baseline else None
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    subject: Subject
+    started: datetime
+    finished: datetime | None = None
+    funnel: dict[str, int] = field(default_factory=dict)  # plans left after each stage, in order
+    trials: tuple[Trial, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    winners: tuple[Winner, ...] = ()  # best first; later ones suit other racks or weights
+    stop_reason: str = ""
+    max_trials: int = 0
+    max_minutes: float = 0.0
+
+    @property
+    def device_hours(self) -> float:
+        trials = sum(trial.measurement.wall_seconds for trial in self.trials)
+        probes = sum(probe.wall_seconds for probe in self.probes)
+        return (trials * self.subject.devices + probes) / 3600

@@ -1,0 +1,43 @@
+"""Users' text and plans, as people read them."""
+
+import re
+
+from autotune.core.plan import Placement, RolloutPlan, TrainPlan
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would otherwise obey."""
+    return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def describe_train(plan: TrainPlan) -> str:
+    degrees = {"tp": plan.tp, "pp": plan.pp, "vpp": plan.vpp, "cp": plan.cp, "ep": plan.ep}
+    degrees |= {"etp": plan.etp, "dp": plan.dp}
+    words = [f"{name}{size}" for name, size in degrees.items() if size > 1] or ["tp1"]
+    optional = {
+        "sp": plan.sp,
+        "ring": plan.cp_algorithm == "ring",
+        f"tokens={plan.token_budget}/{plan.forward_token_budget}": plan.token_budget,
+        f"mb={plan.micro_batch}/{plan.forward_micro_batch}": not plan.token_budget,
+        f"recompute={plan.recompute_layers or plan.recompute}": plan.recompute != "none",
+        "uneven": plan.stage_layers,
+        f"noop={len(plan.noop_layers)}": plan.noop_layers,
+    }
+    words += [word for word, applies in optional.items() if applies]
+    offloaded = {"p": plan.offload_params, "g": plan.offload_grads, "o": plan.offload_optimizer}
+    if letters := "".join(letter for letter, on in offloaded.items() if on):
+        words.append(f"offload={letters}")
+    return " ".join(words)
+
+
+def describe_rollout(plan: RolloutPlan) -> str:
+    degrees = {"tp": plan.tp, "ep": plan.ep, "dcp": plan.dcp, "dp": plan.dp}
+    words = [f"{name}{size}" for name, size in degrees.items() if size > 1] or ["tp1"]
+    words += [f"mem={plan.gpu_memory_utilization:g}", f"seqs={plan.max_num_seqs}"]
+    return " ".join([*words, f"tokens={plan.max_num_batched_tokens}"])
+
+
+def describe_placement(placement: Placement) -> str:
+    return " ".join(rack or "?" for rack in placement.racks)

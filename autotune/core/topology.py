@@ -1,0 +1,65 @@
+"""Devices, nodes and racks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceKind = Literal["npu", "cuda", "cpu"]
+Tier = Literal["node", "rack", "cross_rack"]
+
+
+@dataclass(frozen=True)
+class Link:
+    gb_per_second: float  # for one device, in one direction
+    latency_seconds: float
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    kind: DeviceKind
+    memory_gib: float  # nominal
+    usable_gib: float  # what a process can allocate, before any cap
+    memory_source: str  # where the memory figures came from
+    tflops: float  # dense, 16-bit
+    memory_gb_per_second: float
+    node_link: Link
+    rack_link: Link
+    cross_rack_link: Link
+    mesh: bool = False  # a group of k devices can use only k - 1 of a device's links
+
+    def link(self, tier: Tier) -> Link:
+        return {"node": self.node_link, "rack": self.rack_link}.get(tier, self.cross_rack_link)
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    devices: int
+    free_devices: int
+    rack: str = ""  # "" is an unknown rack
+    host: str = ""
+    address: str = ""
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The alive nodes that the job may use, busy or not."""
+
+    device: Device
+    devices_per_node: int
+    nodes: tuple[Node, ...]
+    other_nodes: int = 0  # alive, but without these devices or not allowed
+    memory_cap_gib: float | None = None
+    host_memory_gib: float | None = None  # of one node
+
+    @property
+    def devices(self) -> int:
+        return sum(node.devices for node in self.nodes)
+
+    @property
+    def capacity_gib(self) -> float:
+        """What one rank may allocate."""
+        return min(self.device.usable_gib, self.memory_cap_gib or self.device.usable_gib)
+
+    def nodes_for(self, devices: int) -> int:
+        return -(-devices // self.devices_per_node)

@@ -1,0 +1,1 @@
+"""Choosing the next trial: beliefs, the Optuna sampler and stopping."""

@@ -1,0 +1,1 @@
+"""Fingerprints, and the database of studies and plans."""

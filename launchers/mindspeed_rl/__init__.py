@@ -1,0 +1,1 @@
+"""MindSpeed-RL as a trainer."""

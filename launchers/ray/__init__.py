@@ -1,0 +1,1 @@
+"""Ranks on the user's Ray cluster."""

@@ -1,0 +1,1 @@
+"""verl as a trainer."""

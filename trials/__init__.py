@@ -1,0 +1,1 @@
+"""Running and judging one trial or probe."""
