@@ -1,0 +1,95 @@
+#!/usr/bin/env bash
+# Usage: tests/vllm/setup.sh DIR
+#
+# Makes DIR a virtual environment with this project and a vLLM that generates on CPU.
+# vLLM's wheel on PyPI holds GPU kernels only, so its Python code is installed unchanged and the
+# CPU kernels of the same release's source archive are compiled into it. A rerun skips what is done.
+#
+# Needs x86-64 with AVX2, g++ 12 or later, Python's headers and libnuma-dev.
+set -euo pipefail
+
+VLLM_VERSION=0.30.0
+TORCH_VERSION=2.13.0 # the one that this vLLM is written for
+
+fail() {
+    echo "setup.sh: $*" >&2
+    exit 2
+}
+
+check_machine() {
+    grep -qw avx2 /proc/cpuinfo || fail "vLLM's CPU kernels need an x86-64 processor with AVX2"
+    command -v g++ >/dev/null || fail "g++ is missing; on Debian: apt-get install g++"
+    g++ -E -x c++ -include numa.h /dev/null >/dev/null 2>&1 ||
+        fail "numa.h is missing; on Debian: apt-get install libnuma-dev"
+}
+
+install_torch() {
+    pip install "torch==$TORCH_VERSION"
+    "$python" -c 'import sys, torch; sys.exit(torch.version.cuda is not None)' ||
+        fail "pip chose a CUDA build of torch; remove $env_dir, point PIP_EXTRA_INDEX_URL" \
+            "at PyTorch's index of CPU wheels, and run this again"
+}
+
+unpack_source() {
+    # pip reads the archive's metadata by running its setup.py, which imports these.
+    pip install 'setuptools>=77' setuptools-rust setuptools-scm wheel
+    VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VLLM_VERSION pip download \
+        --dest "$source_dir" --no-deps --no-build-isolation --no-binary vllm "vllm==$VLLM_VERSION"
+    tar --extract --file "$source_dir/vllm-$VLLM_VERSION.tar.gz" --directory "$source_dir" \
+        --strip-components 1
+}
+
+install_python_code() {
+    # The wheel's own requirements would bring CUDA libraries; the archive lists the common ones.
+    pip install --requirement "$source_dir/requirements/common.txt" numba==0.65.0 \
+        "torch==$TORCH_VERSION"
+    pip install --no-deps "vllm==$VLLM_VERSION"
+}
+
+compile_kernels() (
+    cd "$source_dir"
+    packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+    headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+    "$python" csrc/cpu/generate_cpu_attn_dispatch.py
+    # oneDNN's source is not on PyPI. Without its bindings vLLM uses torch's matrix products.
+    sed --in-place '/Helper function to release oneDNN/,/^#endif/{/^#endif/!d}' \
+        csrc/cpu/torch_bindings.cpp
+    kernels=(
+        cpu/cpu_attn cpu/cpu_fused_moe cpu/sgl-kernels/fla cpu/activation cpu/layernorm
+        cpu/mamba_cpu cpu/mla_decode cpu/pos_encoding cpu/spec_decode_utils cpu/torch_bindings
+        cpu/utils moe/dynamic_4bit_int_moe_cpu
+    )
+    flags=(
+        -std=gnu++20 -O2 -w -fPIC -fopenmp -mavx2 -mf16c
+        -DNDEBUG -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C -DVLLM_CPU_EXTENSION
+        -I csrc -I "$headers"
+        -I "$packages/torch/include" -I "$packages/torch/include/torch/csrc/api/include"
+    )
+    printf 'csrc/%s.cpp\n' "${kernels[@]}" | xargs -n 1 -P "$(nproc)" g++ -c "${flags[@]}"
+    g++ -shared -fopenmp ./*.o -o "$packages/vllm/_C.abi3.so" \
+        -L "$packages/torch/lib" -ltorch -ltorch_cpu -lc10 -lnuma
+)
+
+pip() {
+    "$python" -m pip --quiet --disable-pip-version-check "$@"
+}
+
+[[ $# -eq 1 ]] || fail "usage: $0 DIR"
+project_dir=$(realpath "$(dirname "$0")/../..")
+env_dir=$(realpath --canonicalize-missing "$1")
+python=$env_dir/bin/python
+built=$env_dir/vllm-$VLLM_VERSION.built
+
+if [[ ! -e $built ]]; then
+    check_machine
+    source_dir=$(mktemp --directory)
+    trap 'rm -rf "$source_dir"' EXIT
+    echo "Building vLLM $VLLM_VERSION for CPU in $env_dir. This takes a few minutes."
+    "${PYTHON:-python3}" -m venv "$env_dir"
+    install_torch
+    unpack_source
+    install_python_code
+    compile_kernels
+    touch "$built"
+fi
+pip install --no-warn-conflicts --editable "$project_dir[engine]" pytest hypothesis
