@@ -1,0 +1,179 @@
+"""Tells from a log why a run failed.
+
+One rank's failure makes its peers fail too, and their lines may come first. So causes are ranked:
+running out of memory explains a communication time-out, never the other way round.
+"""
+
+import re
+from dataclasses import dataclass
+
+from autotune.core.measurement import Phase, Status
+
+_REASON_CHARACTERS = 600
+_TRACEBACK_LINES = 200
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PROCESS = re.compile(r"(?:\([^()]*\bpid=\d+[^()]*\) ?|\(raylet[^()]*\) ?|\[rank\d+\]: ?)*")
+
+_MEMORY: dict[Status, re.Pattern[str]] = {
+    "host_oom": re.compile(
+        r"killed due to the node running low on memory|ray\.exceptions\.OutOfMemoryError"
+        r"|Workers \(tasks / actors\) killed due to memory pressure"
+        r"|DefaultCPUAllocator: (?:can't allocate|not enough) memory"
+        r"|^MemoryError\b|std::bad_alloc|Error: \[Errno 12\]|aclrtMallocHost\w* fail"
+    ),
+    "kv_cache_too_small": re.compile(
+        r"No available memory for the cache blocks|larger than the available KV cache memory"
+        r"|larger than the maximum number of tokens that can be stored in KV cache"
+    ),
+    "oom": re.compile(
+        r"\bOutOfMemoryError: |\b(?:NPU|CUDA|HIP) out of memory|CUDA [Ee]rror: out of memory"
+        r"|CUBLAS_STATUS_ALLOC_FAILED|Cuda failure.*out of memory|\bEL0004\b"
+        r"|Free memory on device .* is less than desired GPU memory utilization"
+    ),
+}
+_NODE_LOST = re.compile(
+    r"NodeDiedError|node (?:has died|was terminated|it was running on was dead)"
+    r"|The node with node id: .* has been marked dead"
+)
+_COMMUNICATION = re.compile(
+    r"HCCL function error|Watchdog caught collective operation timeout|\bEI000[26]\b"
+    r"|DistBackendError|DistStoreError|DistNetworkError|NCCL (?:error|timeout)"
+    r"|Timed out waiting \d+ms for (?:send|recv)"
+)
+
+_EXCEPTION = re.compile(r"(?:\w+\.)*(?P<kind>\w*(?:Error|Exception|Exit))(?:\(\w+\))?(?::|$)")
+_CONSEQUENCE = re.compile(
+    r"RayTaskError|ActorDiedError|RayActorError|WorkerCrashedError|ActorUnavailableError"
+    r"|ChildFailedError|EngineDeadError|SystemExit|BrokenPipeError|EOFError"
+    r"|Connection (?:closed|reset) by peer|Engine core initialization failed"
+)
+_BROKEN_SETUP = re.compile(
+    r"^(?:\w+\.)*(?:ModuleNotFoundError|ImportError|FileNotFoundError|NotADirectoryError"
+    r"|PermissionError|SyntaxError|RuntimeEnvSetupError|HFValidationError|MissingConfigException"
+    r"|ConfigCompositionException)\b"
+    r"|cannot open shared object file|No space left on device|Disk quota exceeded"
+    r"|The key: \S+ is missing|Could not find any running Ray instance|Version mismatch"
+    r"|Can't load (?:tokenizer|the configuration)|does not appear to have a file named"
+)
+# These end the process with a message and no traceback.
+_CANNOT_START = re.compile(
+    r"can't open file|No module named \S+$|Cannot find primary config|Could not override '"
+    r"|Primary config directory not found|Failed to execute the setup hook"
+)
+_WRONG_LAYOUT = re.compile(
+    r"could not load the checkpoint|size mismatch for |Missing key\(s\) in state_dict"
+)
+_FRAME = re.compile(r'\s*File ".*", line \d+, in (?P<function>\S+)')
+_VALIDATOR = re.compile(r"validate|verify|__post_init__|ensure_divisibility|check_and_update")
+
+# Matched against function names, outermost first: an update also calls a forward pass.
+_PHASE_FUNCTIONS: dict[Phase, re.Pattern[str]] = {
+    "reshard": re.compile(
+        r"reshard|(?:enter|exit)_infer_mode|sync_model_weights|update_weights|rollout_mode"
+    ),
+    "log_probs": re.compile(r"log_?prob|(?:enter|exit)_forward_mode|infer_batch"),
+    "update": re.compile(r"^update(?:_actor|_policy)?$|train_(?:mini_)?batch|enter_train_mode"),
+    "rollout": re.compile(r"generate|_build_rollout|determine_available_memory|execute_model"),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    reason: str  # the line that shows it; empty if the log shows no cause
+    phase: Phase | None = None
+
+
+@dataclass(frozen=True)
+class _Line:
+    process: str
+    text: str
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def classify(log_text: str) -> Failure:
+    """The first cause of a failed run. `crashed` if it is of no known kind."""
+    lines = [_split(line) for line in without_colour(log_text).splitlines()]
+    for index, line in enumerate(lines):
+        for status, pattern in _MEMORY.items():
+            if pattern.search(line.text):
+                return _failure(status, lines, index)
+    if (found := _first(_WRONG_LAYOUT, lines)) is not None:
+        return _failure("refused", lines, found)
+    if (found := _first(_NODE_LOST, lines)) is not None:
+        return _failure("node_lost", lines, found)
+
+    raised = [index for index, line in enumerate(lines) if _EXCEPTION.match(line.text)]
+    communication = _first(_COMMUNICATION, lines)
+    # Libraries print harmless tracebacks as they start, so the fatal one is the last.
+    own = [
+        index
+        for index in raised
+        if not _CONSEQUENCE.search(lines[index].text)
+        and not _COMMUNICATION.search(lines[index].text)
+    ]
+    if own and (communication is None or _interrupted_work(lines, own[-1])):
+        return _failure(_exception_status(lines, own[-1]), lines, own[-1])
+    if communication is not None:
+        return _failure("communication_timeout", lines, communication)
+    if (found := _first(_CANNOT_START, lines)) is not None:
+        return _failure("broken_setup", lines, found)
+    return _failure("crashed", lines, raised[0]) if raised else Failure("crashed", "")
+
+
+def _split(line: str) -> _Line:
+    prefix = _PROCESS.match(line)
+    end = prefix.end() if prefix else 0
+    return _Line(line[:end].strip(), line[end:].rstrip())
+
+
+def _first(pattern: re.Pattern[str], lines: list[_Line]) -> int | None:
+    return next((index for index, line in enumerate(lines) if pattern.search(line.text)), None)
+
+
+def _exception_status(lines: list[_Line], index: int) -> Status:
+    text = lines[index].text
+    if _BROKEN_SETUP.search(text):
+        return "broken_setup"
+    checked = re.search(r"(?:Value|Assertion|Validation|NotImplemented)Error", text)
+    if checked and any(_VALIDATOR.search(function) for function in _functions(lines, index)):
+        return "refused"
+    return "crashed"
+
+
+def _interrupted_work(lines: list[_Line], index: int) -> bool:
+    """Whether the exception interrupted the job's own work, and so explains a peer's time-out."""
+    return _phase(lines, index) is not None or _exception_status(lines, index) == "refused"
+
+
+def _functions(lines: list[_Line], index: int) -> list[str]:
+    """The frames of the traceback that ends at this line, outermost first."""
+    functions: list[str] = []
+    for line in reversed(lines[max(0, index - _TRACEBACK_LINES) : index]):
+        if line.process != lines[index].process:
+            continue
+        if line.text.startswith("Traceback") or _EXCEPTION.match(line.text):
+            break
+        if frame := _FRAME.match(line.text):
+            functions.insert(0, frame["function"])
+    return functions
+
+
+def _phase(lines: list[_Line], index: int) -> Phase | None:
+    phases = [
+        phase
+        for function in _functions(lines, index)
+        for phase, pattern in _PHASE_FUNCTIONS.items()
+        if pattern.search(function)
+    ]
+    # Trainers reshard from inside their call to generate.
+    return "reshard" if "reshard" in phases else next(iter(phases), None)
+
+
+def _failure(status: Status, lines: list[_Line], index: int) -> Failure:
+    phase = "rollout" if status == "kv_cache_too_small" else _phase(lines, index)
+    return Failure(status, lines[index].text.strip()[:_REASON_CHARACTERS], phase)
