@@ -1,0 +1,109 @@
+"""YAML files within stated limits, and our own sections of them."""
+
+import difflib
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+
+from autotune.config.interpolation import resolve
+from autotune.core.errors import InputError
+
+MAX_FILE_BYTES = 2**20
+MAX_VALUES = 20_000  # with aliases expanded
+MAX_DEPTH = 32
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of 1 MiB; is it the right file?")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from error
+
+
+def parse_yaml(text: str, path: Path) -> DictConfig:
+    """As Hydra would read it, with interpolations left open."""
+    try:
+        _check_expansion(text, path)
+        return cast(DictConfig, OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"{path}{line}: not valid YAML: {problem}") from error
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    return resolve(parse_yaml(read_text(path), path))
+
+
+def validated(model: type[Model], data: Any, where: str) -> Model:
+    """Reports every fault at once. `where` is the section's key or the file's name."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"]))
+            if fault["type"] == "extra_forbidden":
+                faults.append(f"unknown key {key}; {suggestion(key, list(model.model_fields))}")
+            elif fault["type"] == "missing":
+                faults.append(f"{key} is missing")
+            elif fault["type"] == "model_type":
+                faults.append(f"{key or 'it'} must hold keys, not {fault['input']!r:.60}")
+            elif not key:
+                faults.append(fault["msg"].removeprefix("Value error, "))
+            else:
+                faults.append(f"{key} is {fault['input']!r:.60}: {fault['msg'].lower()}")
+        raise InputError(f"{where}: {'; '.join(faults[:5])}") from error
+
+
+def suggestion(wrong: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(wrong, known, n=1, cutoff=0.5)
+    return f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
+
+
+def _check_expansion(text: str, path: Path) -> None:
+    """Counts what aliases would expand to, from the parser's events, before building anything."""
+    values = 0
+    anchored: dict[str | None, int] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        is_node = isinstance(event, yaml.NodeEvent)
+        if is_node and not open_nodes and not isinstance(event, yaml.MappingStartEvent):
+            raise InputError(f"{path} must be a YAML file of `key: value` lines")
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in open_nodes):
+                raise InputError(f"{path}: the alias *{event.anchor} refers to itself")
+            values += anchored.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_nodes.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_nodes.pop()
+            anchored[anchor] = values - before
+        elif is_node:
+            values += 1
+        if values > MAX_VALUES:
+            raise InputError(
+                f"{path} holds more than the limit of {MAX_VALUES:,} values "
+                "once its aliases are expanded"
+            )
+        if len(open_nodes) > MAX_DEPTH:
+            raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels")
+    if not values:
+        raise InputError(f"{path} is empty")

@@ -1,0 +1,118 @@
+"""Models named as on Hugging Face, or kept in a folder of that form."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from autotune.config.files import read_text
+from autotune.config.keys import MAX_LAYERS, Keys
+from autotune.core.errors import InputError
+from autotune.core.model import Experts, LatentAttention, ModelShape
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3")
+
+
+def read_model_config(model: str) -> dict[str, Any]:
+    path = _config_folder(model) / "config.json"
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a Hugging Face model config")
+    return values
+
+
+def read_shape(model: str) -> ModelShape:
+    """Precision and LoRA are the trainer's to set."""
+    keys = Keys({"config.json": read_model_config(model)}, ["config.json"])
+    family = keys.text("model_type")
+    if family not in FAMILIES:
+        raise InputError(
+            f"{model} is a {family} model, which autotune does not support; "
+            f"it supports {', '.join(FAMILIES)}"
+        )
+    hidden, heads = keys.integer("hidden_size"), keys.integer("num_attention_heads")
+    latent = _latent_attention(keys) if family.startswith("deepseek") else None
+    return ModelShape(
+        layers=keys.integer("num_hidden_layers", maximum=MAX_LAYERS),
+        hidden=hidden,
+        ffn=keys.integer("intermediate_size"),
+        heads=heads,
+        kv_heads=keys.integer("num_key_value_heads", heads),
+        head_dim=latent.value_dim if latent else keys.integer("head_dim", hidden // heads),
+        vocab=keys.integer("vocab_size"),
+        max_positions=keys.integer("max_position_embeddings"),
+        tied_embeddings=keys.flag("tie_word_embeddings"),
+        qkv_bias=family == "qwen2" or keys.flag("attention_bias"),
+        qk_norm=family.startswith("qwen3") or latent is not None,
+        rope_theta=keys.number("rope_theta", keys.number("rope_parameters.rope_theta", 10000.0)),
+        norm_eps=keys.number("rms_norm_eps", 1e-6),
+        experts=_experts(keys),
+        latent_attention=latent,
+    )
+
+
+def weight_files(model: str) -> list[Path]:
+    """Downloads them if need be."""
+    if not Path(model).expanduser().is_dir():
+        # Unlike a config, weights may be only partly in the local cache.
+        model = str(_download(model, "*.safetensors"))
+    files = sorted(Path(model).expanduser().glob("*.safetensors"))
+    if not files:
+        raise InputError(f"{model} holds no .safetensors files")
+    return files
+
+
+def _experts(keys: Keys) -> Experts | None:
+    names = ("num_experts", "num_local_experts", "n_routed_experts")
+    count = max(keys.integer(name, 0) for name in names)
+    if not count:
+        return None
+    ffn = keys.integer("moe_intermediate_size")
+    return Experts(
+        count=count,
+        topk=keys.integer("num_experts_per_tok", maximum=count),
+        ffn=ffn,
+        shared_ffn=ffn * keys.integer("n_shared_experts", 0),
+        dense_layers=keys.integer("first_k_dense_replace", 0),
+    )
+
+
+def _latent_attention(keys: Keys) -> LatentAttention:
+    return LatentAttention(
+        q_rank=keys.integer("q_lora_rank", 0),
+        kv_rank=keys.integer("kv_lora_rank"),
+        nope_dim=keys.integer("qk_nope_head_dim"),
+        rope_dim=keys.integer("qk_rope_head_dim"),
+        value_dim=keys.integer("v_head_dim"),
+    )
+
+
+def _config_folder(model: str) -> Path:
+    """A lookup must not wait for the network, so the local Hugging Face cache comes first."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise InputError(f"the model folder {model} does not exist")
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, "config.json")
+    except ValueError as error:
+        raise InputError(f"{model} is neither a folder nor a Hugging Face model name") from error
+    return Path(cached).parent if isinstance(cached, str) else _download(model, "config.json")
+
+
+def _download(model: str, pattern: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=pattern))
+    except Exception as error:  # The hub's client raises whatever its HTTP library does.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{model} is not a folder, and cannot be fetched from Hugging Face ({reason}); "
+            "give a folder that holds its config.json"
+        ) from error

@@ -1,0 +1,98 @@
+"""A trainer's YAML file and Hydra overrides, composed as the trainer itself would."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from autotune.config.files import parse_yaml, read_text, validated
+from autotune.config.interpolation import resolve
+from autotune.core.errors import InputError
+from autotune.core.job import Config
+from autotune.core.settings import Settings
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    """`arguments` is a file, then any overrides."""
+    path, overrides = Path(arguments[0]), tuple(arguments[1:])
+    read_text(path)  # Hydra's own complaint about a missing file lists its whole search path.
+    path = path.absolute()
+    return make_config(resolve_composed(_compose(path, overrides)), path, overrides)
+
+
+def make_config(
+    values: dict[str, Any],
+    path: Path | None = None,
+    overrides: Sequence[str] = (),
+    command: Sequence[str] = (),
+) -> Config:
+    section = values.get("autotune")
+    if isinstance(section, dict):  # A key left empty means its default, as in trainers' configs.
+        section = {key: value for key, value in section.items() if value is not None}
+    settings = validated(Settings, {} if section is None else section, "autotune")
+    return Config(values, path, tuple(overrides), tuple(command), settings)
+
+
+def resolve_composed(config: DictConfig) -> dict[str, Any]:
+    """With `${hydra:...}` working, which Hydra itself arranges only once a job has started."""
+    if "hydra" not in config:
+        return resolve(config)
+    current = HydraConfig.instance()
+    before = current.cfg
+    current.cfg = config  # type: ignore[assignment]
+    try:
+        return resolve(config)
+    finally:
+        current.cfg = before
+
+
+class _CheckedFiles(FileConfigSource):
+    """Holds every file of a composition to our limits, whatever its name ends in."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "autotune"
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path).is_file()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        text = read_text(file)
+        header = self._get_header_dict(text)
+        return ConfigResult(self.provider, self.full_path(), parse_yaml(text, file), header)
+
+    def _file(self, config_path: str) -> Path:
+        exact = Path(self.path, config_path)
+        return exact if exact.is_file() else Path(self.path, f"{config_path}.yaml")
+
+
+def _compose(path: Path, overrides: Sequence[str]) -> DictConfig:
+    # hydra.compose would do, but it cannot be called from inside a running Hydra program.
+    SourcesRegistry.instance().register(_CheckedFiles)
+    if version.getbase() is None:
+        version.setbase(None)
+    if not OmegaConf.has_resolver("hydra"):
+        from hydra.core.utils import setup_globals
+
+        setup_globals()
+    loader = ConfigLoaderImpl(create_config_search_path(f"autotune://{path.parent}"))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Upstream's recipes all lack `_self_`.
+            return loader.load_configuration(path.name, list(overrides), RunMode.RUN)
+    except (HydraException, ValueError) as error:
+        reason = (str(error) or str(error.__cause__)).partition("Config search path")[0]
+        culprit = f" in {error.override}" if hasattr(error, "override") else ""
+        raise InputError(f"cannot compose {path}: {' '.join(reason.split())}{culprit}") from error

@@ -1,0 +1,80 @@
+"""A job together with its trainer and its cluster: where every command starts."""
+
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from autotune.config.cluster import read_cluster
+from autotune.config.load import load_config
+from autotune.core.errors import InputError, SetupError
+from autotune.core.job import Config
+from autotune.core.launcher import Launcher
+from autotune.core.overrides import format_overrides, plan_document
+from autotune.core.plan import Plan
+from autotune.core.problem import Problem
+from autotune.core.study import Subject
+from autotune.launchers import trainers
+
+
+class Session:
+    def __init__(self, config: Config, cluster_file: Path | None = None) -> None:
+        self.config = config
+        self.trainer = trainers.open_trainer(config)
+        self.job = self.trainer.job
+        self._cluster_file = cluster_file
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        from autotune.launchers.discovery import open_launcher
+
+        return open_launcher(self.config.settings, self.job.devices)
+
+    @cached_property
+    def problem(self) -> Problem:
+        if self._cluster_file:
+            topology = read_cluster(self._cluster_file, self.config.settings)
+        else:
+            topology = self.launcher.topology
+        if topology.devices < self.job.devices:
+            raise SetupError(
+                f"the job asks for {self.job.devices} devices, but "
+                f"{self._cluster_file or 'the cluster'} has {topology.devices} "
+                f"({topology.device.name}); ask for fewer, or add nodes"
+            )
+        return Problem(self.job, topology, self.trainer.rules, self.trainer.choices)
+
+    @cached_property
+    def subject(self) -> Subject:
+        job = self.job
+        return Subject(
+            trainer=job.trainer,
+            model_name=job.model_name,
+            model=job.model,
+            workload=job.workload,
+            topology=self.problem.topology,
+            devices=job.devices,
+            software=self.trainer.software(),
+            scope=job.scope,
+        )
+
+    def overrides(self, plan: Plan) -> tuple[str, ...]:
+        return format_overrides(self.trainer.overrides(plan))
+
+    def document(self, plan: Plan) -> dict[str, Any]:
+        return plan_document(plan, self.overrides(plan))
+
+
+def open_session(arguments: Sequence[str], cluster_file: Path | None = None) -> Session:
+    """`arguments` is a config file and its overrides, or a whole training command."""
+    first = arguments[0]
+    is_program = shutil.which(first) and not first.endswith((".yaml", ".yml"))
+    if not is_program and not first.endswith((".sh", ".py")):
+        return Session(load_config(arguments), cluster_file)
+    if config := trainers.read_command(arguments):
+        return Session(config, cluster_file)
+    raise InputError(
+        f"{first} is neither a YAML config nor a training command that can be read without "
+        "running it. Give the config, or save what the command prints with `--cfg job --resolve`"
+    )

@@ -1,0 +1,47 @@
+"""Finds the trainers. Each is a folder beside this file that holds a `trainer.py`."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from autotune.config.files import suggestion
+from autotune.core.errors import InputError
+from autotune.core.job import Config
+from autotune.core.trainer import Trainer
+
+DEFAULT = "builtin"
+
+
+def names() -> list[str]:
+    folders = (file.parent.name for file in Path(__file__).parent.glob("*/trainer.py"))
+    return sorted(folder.replace("_", "-") for folder in folders)
+
+
+def open_trainer(config: Config) -> Trainer:
+    recognised = (name for name in names() if name != DEFAULT and _module(name).recognises(config))
+    name = config.settings.trainer or next(recognised, DEFAULT)
+    trainer: Trainer = _module(name).open_trainer(config)
+    return trainer
+
+
+def read_command(command: Sequence[str]) -> Config | None:
+    """The config of a training command, if a trainer can tell it without running anything."""
+    from autotune.config.load import make_config
+
+    for module in map(_module, names()):
+        if hasattr(module, "read_command") and (found := module.read_command(command)):
+            values, overrides = found
+            return make_config(values, overrides=overrides, command=command)
+    return None
+
+
+def writes(trainer: str, key: str) -> bool:
+    """Whether that trainer's overrides may hold the key."""
+    return trainer in names() and bool(_module(trainer).writes(key))
+
+
+def _module(name: str) -> ModuleType:
+    if name.replace("_", "-") not in names():
+        raise InputError(f"autotune.trainer: unknown trainer {name}; {suggestion(name, names())}")
+    return import_module(f"autotune.launchers.{name.replace('-', '_')}.trainer")
