@@ -1,6 +1,7 @@
 """Devices, nodes and racks."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 DeviceKind = Literal["npu", "cuda", "cpu"]
@@ -11,6 +12,14 @@ Tier = Literal["node", "rack", "cross_rack"]
 class Link:
     gb_per_second: float  # for one device, in one direction
     latency_seconds: float
+
+
+@dataclass(frozen=True)
+class LinkReport:
+    """Measured links. A tier that the job's nodes do not have is absent."""
+
+    links: dict[Tier, Link] = field(default_factory=dict)
+    slow_nodes: tuple[str, ...] = ()  # names of nodes that are far slower than their peers
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,13 @@ class Node:
     host: str = ""
     address: str = ""
 
+    @property
+    def name(self) -> str:
+        """For messages. Host names alone can repeat."""
+        if self.host and self.address:
+            return f"{self.host} ({self.address})"
+        return self.host or self.address or self.id
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -63,3 +79,12 @@ class Topology:
 
     def nodes_for(self, devices: int) -> int:
         return -(-devices // self.devices_per_node)
+
+    def with_links(self, links: Mapping[Tier, Link]) -> "Topology":
+        device = replace(
+            self.device,
+            node_link=links.get("node", self.device.node_link),
+            rack_link=links.get("rack", self.device.rack_link),
+            cross_rack_link=links.get("cross_rack", self.device.cross_rack_link),
+        )
+        return replace(self, device=device)
