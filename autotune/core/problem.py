@@ -43,6 +43,10 @@ class Choices:
     decode_cp: bool = False
     rollout_sleeps: bool = True  # the rollout engine frees its memory while training runs
     reference_offloaded: bool = True  # the reference is on the device only for its own pass
+    replicates_kv_heads: bool = False  # training TP may be a multiple of the KV head count
+    kv_counts_training: bool = True
+    """What training leaves on the device comes out of vLLM's share, not out of the remainder."""
+    kv_on_demand: bool = False  # the KV cache grows with the sequences, up to the share
 
 
 @dataclass(frozen=True)
