@@ -23,6 +23,7 @@ class Subject:
     devices: int
     software: dict[str, str]
     scope: Scope
+    reward_model: ModelShape | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Trial:
     measurement: Measurement
     predicted: Prediction | None = None  # just before it ran
     baseline: bool = False  # the user's own plan
+    overrides: tuple[str, ...] = ()  # for display only
+    copied_from: str = ""  # the earlier study that ran it and bears its cost
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,12 @@ class Study:
     max_minutes: float = 0.0
 
     @property
+    def winner(self) -> Winner | None:
+        """The best plan that can be applied."""
+        return next((winner for winner in self.winners if not winner.provisional), None)
+
+    @property
     def device_hours(self) -> float:
-        trials = sum(trial.measurement.wall_seconds for trial in self.trials)
+        trials = sum(t.measurement.wall_seconds for t in self.trials if not t.copied_from)
         probes = sum(probe.wall_seconds for probe in self.probes)
         return (trials * self.subject.devices + probes) / 3600

@@ -1,1 +1,1 @@
-"""Alembic migrations of the cache's schema."""
+"""The history of our tables, under Alembic."""

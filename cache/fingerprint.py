@@ -1,0 +1,146 @@
+"""What a stored plan depends on, as canonical JSON and its hashes."""
+
+import json
+from collections import Counter
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass, replace
+from hashlib import sha256
+from typing import Any
+
+from autotune.core.job import Scope
+from autotune.core.model import ModelShape
+from autotune.core.study import Subject
+from autotune.core.topology import Topology
+
+SCHEMA = 1
+"""Raise it when a field changes its meaning or its default. A new field needs only a default."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    text: str  # canonical JSON
+    hash: str
+    # Shorter hashes of single sections, by which near studies are found.
+    model: str
+    topology: str
+    workload: str  # with the trainer's name, since one trainer's work is not another's
+
+
+def fingerprint(subject: Subject) -> Fingerprint:
+    sections = _plain(_sections(subject), with_defaults=False)
+    text = _canonical({"schema": SCHEMA, **sections})
+    return Fingerprint(
+        text,
+        sha256(text.encode()).hexdigest(),
+        model=_key(sections["model"], sections.get("reward_model")),
+        topology=_key(sections["topology"]),
+        workload=_key(sections["workload"], subject.trainer),
+    )
+
+
+def scope_key(scope: Scope) -> str:
+    return _key(_plain([sorted(scope.parts), scope.pins, scope.layout], with_defaults=True))
+
+
+def hardware_key(topology: Topology) -> str:
+    """The same for every job on one cluster."""
+    return _key(_plain(_hardware(topology), with_defaults=True))
+
+
+def rack_sizes(topology: Topology) -> list[int]:
+    """Nodes in each rack, largest first."""
+    return sorted(Counter(node.rack for node in topology.nodes).values(), reverse=True)
+
+
+def facts(subject: Subject) -> dict[str, Any]:
+    """Every field of the fingerprint, under a dotted name."""
+    return _flat(_plain(_sections(subject), with_defaults=True))
+
+
+def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Each of the `facts` that differs, in words."""
+    return [
+        f"{name}: stored {_words(stored, name)}, now {_words(wanted, name)}"
+        for name in stored | wanted
+        if _words(stored, name) != _words(wanted, name) or stored.get(name) != wanted.get(name)
+    ]
+
+
+def _sections(subject: Subject) -> dict[str, Any]:
+    topology = _hardware(subject.topology) | {"devices": subject.devices}
+    # A job that fills only part of one node does not depend on the rest of it.
+    topology["devices_per_node"] = min(subject.topology.devices_per_node, subject.devices)
+    if cap_gib := subject.topology.memory_cap_gib:
+        topology["memory_cap_gib"] = cap_gib
+    sections = {
+        "model": _with_sorted_targets(subject.model),
+        "topology": topology,
+        "workload": subject.workload,
+        "software": subject.software,
+        "trainer": subject.trainer,
+    }
+    if subject.reward_model:
+        sections["reward_model"] = _with_sorted_targets(subject.reward_model)
+    return sections
+
+
+def _hardware(topology: Topology) -> dict[str, Any]:
+    return {
+        "kind": topology.device.kind,
+        "device": topology.device.name,
+        "memory_gib": topology.device.memory_gib,
+        "devices_per_node": topology.devices_per_node,
+        "rack_sizes": rack_sizes(topology),
+    }
+
+
+def _with_sorted_targets(model: ModelShape) -> ModelShape:
+    if not model.lora:
+        return model
+    return replace(model, lora=replace(model.lora, targets=tuple(sorted(model.lora.targets))))
+
+
+def _plain(value: Any, with_defaults: bool) -> Any:
+    """Hashes leave defaults out, so that adding a field keeps every stored plan a hit."""
+    if isinstance(value, dict):
+        return {name: _plain(item, with_defaults) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item, with_defaults) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)  # 64 and 64.0 are the same size
+    if is_dataclass(value):
+        items = ((field, getattr(value, field.name)) for field in fields(value))
+        return {
+            field.name: _plain(item, with_defaults)
+            for field, item in items
+            if item is not None and (with_defaults or item != _default(field))
+        }
+    return value
+
+
+def _default(field: "Field[Any]") -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in values.items():
+        inner = isinstance(value, dict)
+        flat.update(_flat(value, f"{prefix}{name}.") if inner else {prefix + name: value})
+    return flat
+
+
+def _words(values: dict[str, Any], name: str) -> str:
+    if name not in values:
+        return "unset"
+    value = values[name]
+    if isinstance(value, list) and len(value) > 12:
+        return f"a list of {len(value)} starting {json.dumps(value[:4])}"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _canonical(data: Any) -> str:
+    return json.dumps(data, sort_keys=True, separators=(",", ":"))
+
+
+def _key(*data: Any) -> str:
+    return sha256(_canonical([SCHEMA, *data]).encode()).hexdigest()[:16]

@@ -1,0 +1,156 @@
+"""Writing one study as it happens."""
+
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from autotune.cache import ownership, records, schema
+from autotune.cache.database import Database, DiskFullError
+from autotune.cache.schema import studies
+from autotune.core.errors import CacheError
+from autotune.core.measurement import Probe
+from autotune.core.study import Study, Subject, Trial, Winner
+
+LOG_TAIL_CHARACTERS = 20_000
+RESERVE_BYTES = 2 * 2**20
+
+
+class Recorder:
+    """Each call is one transaction, on disk before it returns."""
+
+    def __init__(self, database: Database, study_id: int, owner: str, study: Study) -> None:
+        self.study = study  # all that is stored so far
+        self.resumed = bool(study.trials or study.probes)
+        self._database = database
+        self._id = study_id
+        self._owner = owner
+        self._reserve = reserve_file(database, study.name)
+
+    def add_trial(self, trial: Trial) -> Trial:
+        """Returns it as stored: numbered in order, and with only the end of a long log."""
+        log_tail = trial.measurement.log_tail[-LOG_TAIL_CHARACTERS:]
+        trial = replace(
+            trial,
+            number=len(self.study.trials),
+            request=replace(trial.request, plan=trial.request.plan.shape()),
+            measurement=replace(trial.measurement, log_tail=log_tail),
+        )
+        self._store(replace(self.study, trials=(*self.study.trials, trial)))
+        return trial
+
+    def add_probe(self, probe: Probe) -> None:
+        self._store(replace(self.study, probes=(*self.study.probes, probe)))
+
+    def set_funnel(self, funnel: Mapping[str, int]) -> None:
+        self._store(replace(self.study, funnel=dict(funnel)))
+
+    def finish(self, winners: Sequence[Winner], stop_reason: str) -> Study:
+        """From here on the study answers lookups, ahead of earlier ones."""
+        row = records.study_row(self.study)
+        same = {name: row[name] for name in ("fingerprint", "scope_key")}
+        with self._database.reading() as connection:
+            last = connection.scalar(sa.select(sa.func.max(studies.c.finished)).filter_by(**same))
+        finished = records.now()
+        if last:  # another host's clock may be ahead of ours
+            finished = max(finished, records.from_column(last) + timedelta(microseconds=1))
+        shapes = tuple(replace(winner, plan=winner.plan.shape()) for winner in winners)
+        self._free_reserve()
+        self._store(
+            replace(self.study, finished=finished, winners=shapes, stop_reason=stop_reason)
+        )
+        return self.study
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Shows other tuners that the study is taken, until the block ends."""
+        done = threading.Event()
+        heart = threading.Thread(target=self._beat, args=(done,), daemon=True)
+        heart.start()
+        try:
+            if self._reserve:
+                with self._database.explaining_failures():
+                    self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # defeats compression
+            yield
+        finally:
+            done.set()
+            heart.join()
+            self._free_reserve()
+            with suppress(CacheError), self._database.writing() as connection:
+                connection.execute(self._update().values(owner=None))
+
+    def _store(self, study: Study) -> None:
+        try:
+            self._write(study)
+        except DiskFullError:
+            # The reserve buys room for this one finding, but not for the next.
+            self._free_reserve()
+            self._write(study)
+            raise
+
+    def _write(self, study: Study) -> None:
+        with self._database.writing() as connection:
+            if not connection.execute(self._update().values(records.study_row(study))).rowcount:
+                raise CacheError(
+                    f"Study {study.name} was removed, or resumed by another tuner while this one"
+                    " was paused. Run the same command again."
+                )
+            for table, findings, stored in (
+                (schema.trials, study.trials, len(self.study.trials)),
+                (schema.probes, study.probes, len(self.study.probes)),
+            ):
+                for number in range(stored, len(findings)):
+                    records.insert_finding(connection, table, self._id, number, findings[number])
+        self.study = study
+
+    def _beat(self, done: threading.Event) -> None:
+        while not done.wait(ownership.HEARTBEAT_SECONDS):
+            # A failure that lasts is reported by the next finding.
+            with suppress(CacheError), self._database.writing() as connection:
+                moment = records.to_column(records.now())
+                connection.execute(self._update().values(heartbeat=moment))
+
+    def _update(self) -> sa.Update:
+        return sa.update(studies).filter_by(id=self._id, owner=self._owner)
+
+    def _free_reserve(self) -> None:
+        if self._reserve:
+            with suppress(OSError):
+                self._reserve.unlink()
+
+
+def reserve_file(database: Database, study: str) -> Path | None:
+    """Space set aside beside the cache, so that a trial that ends on a full disk is kept."""
+    path = database.location.path
+    return path and path.with_name(f".{path.name}-{study}.reserve")
+
+
+def begin(database: Database, subject: Subject, max_trials: int, max_minutes: float) -> Recorder:
+    """Takes over the newest abandoned study of this fingerprint and scope, or else starts one."""
+    study = Study(secrets.token_hex(6), subject, records.now())
+    row = records.study_row(study)
+    unfinished = sa.select(studies.c.id, studies.c.name, studies.c.owner).filter_by(
+        fingerprint=row["fingerprint"], scope_key=row["scope_key"], finished=None
+    )
+    with database.reading() as connection:
+        seen = connection.execute(unfinished.order_by(studies.c.id.desc())).all()
+    abandoned = next((r for r in seen if ownership.is_abandoned(database, r.id, r.owner)), None)
+    owner = ownership.new_owner()
+    with database.writing() as connection:
+        # Another tuner may have taken it in the meantime.
+        if abandoned and abandoned in connection.execute(unfinished).all():
+            study_id = abandoned.id
+            study = records.load_study(connection, study_id)
+        else:
+            study_id = records.insert_study(connection, study)
+        study = replace(study, max_trials=max_trials, max_minutes=max_minutes)
+        claim = {"owner": owner, "heartbeat": records.to_column(records.now())}
+        update = sa.update(studies).filter_by(id=study_id)
+        connection.execute(update.values(records.study_row(study) | claim))
+    return Recorder(database, study_id, owner, study)

@@ -1,0 +1,123 @@
+"""The cache: studies, their winners, and measured links."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from autotune.cache import lookup, records, schema
+from autotune.cache.database import Database
+from autotune.cache.fingerprint import hardware_key
+from autotune.cache.location import locate
+from autotune.cache.lookup import Lookup
+from autotune.core.errors import InputError
+from autotune.core.measurement import Probe
+from autotune.core.study import Study, Subject
+from autotune.core.topology import Topology
+
+if TYPE_CHECKING:
+    from optuna.storages import RDBStorage
+
+    from autotune.cache.recorder import Recorder
+
+
+class Cache:
+    """A SQLite file or a SQLAlchemy URL. It needs no closing, and fails only with CacheError.
+
+    A reader creates and changes nothing, and takes a missing file for an empty cache.
+    """
+
+    def __init__(self, location: str | os.PathLike[str] | None = None, write: bool = False):
+        self.database = Database(locate(location), write)
+        self._has_tables = self.database.prepare()
+
+    @property
+    def shown(self) -> str:
+        """The location, without any password."""
+        return self.database.location.shown
+
+    @property
+    def exists(self) -> bool:
+        self._has_tables = self._has_tables or self.database.prepare()
+        return self._has_tables
+
+    def lookup(self, subject: Subject) -> Lookup:
+        if not self.exists:
+            return lookup.EMPTY
+        with self.database.reading() as connection:
+            return lookup.lookup(connection, subject)
+
+    def near(self, subject: Subject, limit: int = 5) -> list[Study]:
+        """Studies with trials, finished or not, nearest first. Exact matches lead."""
+        if not self.exists:
+            return []
+        with self.database.reading() as connection:
+            ids = lookup.near_ids(connection, subject, limit)
+            return [records.load_study(connection, study_id) for study_id in ids]
+
+    def probes(self, subject: Subject) -> list[Probe]:
+        """The latest probe of each plan under this fingerprint."""
+        if not self.exists:
+            return []
+        with self.database.reading() as connection:
+            latest = {
+                (probe.train, probe.rollout): probe
+                for study_id in reversed(lookup.matching_ids(connection, subject))
+                for probe in records.load_findings(connection, schema.probes, Probe, study_id)
+            }
+        return list(latest.values())
+
+    def study(self, name: str) -> Study:
+        """By its name, a prefix of it, or `latest`."""
+        column = schema.studies.c
+        query = sa.select(column.id, column.name).order_by(column.started.desc())
+        if name == "latest":
+            query = query.limit(1)
+        else:
+            query = query.where(column.name.startswith(name, autoescape=True)).limit(5)
+        found: list[Any] = []
+        if self.exists and name.isascii() and name.isalnum():
+            with self.database.reading() as connection:
+                found = list(connection.execute(query))
+                if len(found) == 1:
+                    return records.load_study(connection, found[0].id)
+        if found:
+            names = ", ".join(row.name for row in found)
+            raise InputError(f"Several studies start with {name!r}: {names}. Give more of it.")
+        raise InputError(f"No study {name!r} is in {self.shown}. `autotune history` lists them.")
+
+    @contextmanager
+    def record(
+        self, subject: Subject, max_trials: int, max_minutes: float
+    ) -> Iterator["Recorder"]:
+        """Resumes the unfinished study of this subject, unless its tuner lives, or begins one."""
+        from autotune.cache.recorder import begin
+
+        recorder = begin(self.database, subject, max_trials, max_minutes)
+        with recorder.holding():
+            yield recorder
+
+    def links(self, topology: Topology) -> Any:
+        """What `store_links` was given on such a cluster, as JSON data, or None."""
+        if not self.exists:
+            return None
+        query = sa.select(schema.links.c.record).filter_by(hardware_key=hardware_key(topology))
+        with self.database.reading() as connection:
+            record = connection.scalar(query)
+            return None if record is None else records.load(object, record)
+
+    def store_links(self, topology: Topology, measured: Any) -> None:
+        row = {"hardware_key": hardware_key(topology)}
+        with self.database.writing() as connection:
+            connection.execute(sa.delete(schema.links).filter_by(**row))
+            connection.execute(sa.insert(schema.links), row | {"record": records.dump(measured)})
+
+    def optuna_storage(self) -> "RDBStorage":
+        """Optuna's side of the database. Its studies bear the names of ours."""
+        return self.database.optuna_storage()
+
+    def explaining_failures(self) -> AbstractContextManager[None]:
+        """Turns failures of `optuna_storage` into CacheError. Wrap only the calls to Optuna."""
+        return self.database.explaining_failures()
