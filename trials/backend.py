@@ -12,6 +12,22 @@ from autotune.core.topology import DeviceKind
 class Backend:
     name: Literal["vllm", "megatron-core"]
     versions: dict[str, str]  # by package; one that is not installed is left out
+    device: DeviceKind
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether it frees its memory while training runs. vLLM cannot on CPU."""
+        return not (self.name == "vllm" and self.device == "cpu")
+
+    @property
+    def decode_cp(self) -> bool:
+        """Only vLLM's attention kernels for accelerators split a sequence's KV cache."""
+        return self.name == "vllm" and self.device != "cpu"
+
+    @property
+    def keeps_workers(self) -> bool:
+        """Whether a process can run a second trial. vLLM's sleep allocator serves one engine."""
+        return not (self.name == "vllm" and self.sleeps)
 
     def software(self) -> dict[str, str]:
         """What the fingerprint records."""
@@ -22,8 +38,8 @@ def rollout_backend(device: DeviceKind) -> Backend:
     """vLLM if the installed build runs on this kind of device, else megatron-core."""
     versions = _versions("vllm", "vllm-ascend") if device == "npu" else _versions("vllm")
     if "vllm" in versions and _runs_on(device, versions):
-        return Backend("vllm", versions)
-    return Backend("megatron-core", _versions("megatron-core"))
+        return Backend("vllm", versions, device)
+    return Backend("megatron-core", _versions("megatron-core"), device)
 
 
 def _runs_on(device: DeviceKind, versions: dict[str, str]) -> bool:

@@ -24,7 +24,7 @@ check_machine() {
 }
 
 install_torch() {
-    pip install "torch==$TORCH_VERSION"
+    pip install "torch==$TORCH_VERSION" numpy
     "$python" -c 'import sys, torch; sys.exit(torch.version.cuda is not None)' ||
         fail "pip chose a CUDA build of torch; remove $env_dir, point PIP_EXTRA_INDEX_URL" \
             "at PyTorch's index of CPU wheels, and run this again"
@@ -68,6 +68,9 @@ compile_kernels() (
     printf 'csrc/%s.cpp\n' "${kernels[@]}" | xargs -n 1 -P "$(nproc)" g++ -c "${flags[@]}"
     g++ -shared -fopenmp ./*.o -o "$packages/vllm/_C.abi3.so" \
         -L "$packages/torch/lib" -ltorch -ltorch_cpu -lc10 -lnuma
+    # vLLM and autotune both tell a CPU build by this suffix, which vLLM's own build also adds.
+    sed --in-place "s/^Version: $VLLM_VERSION\$/&+cpu/" \
+        "$packages/vllm-$VLLM_VERSION.dist-info/METADATA"
 )
 
 pip() {
