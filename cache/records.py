@@ -78,9 +78,9 @@ def study_row(study: Study) -> dict[str, Any]:
         "model_key": keys.model,
         "topology_key": keys.topology,
         "workload_key": keys.workload,
-        "trainer": _label(subject.trainer),
-        "model": _label(subject.model_name),
-        "cluster": _label(describe_cluster(subject)),
+        "trainer": label(subject.trainer),
+        "model": label(subject.model_name),
+        "cluster": label(describe_cluster(subject)),
         "trials": len(study.trials),
         "device_hours": study.device_hours,
         "tokens_per_second": winner and winner.tokens_per_second,
@@ -90,7 +90,7 @@ def study_row(study: Study) -> dict[str, Any]:
     }
 
 
-def _label(text: str) -> str:
+def label(text: str) -> str:
     return printable(plain(text))  # PostgreSQL cannot hold a NUL
 
 

@@ -1,0 +1,112 @@
+"""`autotune cache export`, `import` and `remove`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import CacheLocation, Json
+from autotune.cli.output import err, print_json, say
+
+app = typer.Typer(
+    help="Move studies between caches, or remove them.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def export(
+    studies: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[STUDY]...", help="Names, prefixes or `latest`. Default: all."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
+    ] = None,
+    cache: CacheLocation = None,
+    as_json: Json = False,
+) -> None:
+    """Write studies and their plans as JSON."""
+    from autotune.cache.exchange import export_studies
+    from autotune.cache.store import Cache
+    from autotune.report.files import write_output
+
+    store = Cache(cache)
+    text, names = export_studies(store, studies or ())
+    if not output:
+        print(text, end="")
+        return
+    write_output(output, text, store)
+    if as_json:
+        print_json({"file": str(output), "exported": names})
+    else:
+        say(f"Exported {_count(names)} to {output}.")
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `autotune cache export`.")],
+    cache: CacheLocation = None,
+    as_json: Json = False,
+) -> None:
+    """Add all the studies in a file, or none. Doing it again changes nothing."""
+    from autotune.cache.exchange import import_studies, read_export
+    from autotune.cache.store import Cache
+    from autotune.launchers.trainers import writes
+
+    incoming = read_export(file, writes)
+    store = Cache(cache, write=True)
+    imported = import_studies(store, incoming)
+    skipped = sorted({study.name for study in incoming}.difference(imported))
+    if as_json:
+        print_json({"imported": imported, "skipped": skipped})
+    else:
+        say(f"Imported {_count(imported)} into {store.shown}; {len(skipped)} already there.")
+
+
+@app.command()
+def remove(
+    studies: Annotated[
+        list[str], typer.Argument(metavar="STUDY...", help="Names, prefixes or `latest`.")
+    ],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    cache: CacheLocation = None,
+    as_json: Json = False,
+) -> None:
+    """Remove studies, with their plans and trials. Asks first."""
+    from autotune.cache.exchange import remove_studies
+    from autotune.cache.records import describe_cluster
+    from autotune.cache.store import Cache
+    from autotune.report.history import figure
+
+    chosen = {study.name: study for study in map(Cache(cache).study, studies)}
+    names = list(chosen)
+    if not yes:
+        for name, study in chosen.items():
+            subject = f"{study.subject.model_name} on {describe_cluster(study.subject)}"
+            cost = f"{len(study.trials)} trials, {figure(study.device_hours)} device-hours"
+            say(f"{name}: {subject}, {cost}", console=err)
+        if not _confirmed(f"Remove {_count(names)} for good? [y/N] "):
+            names = []
+    if names:
+        remove_studies(Cache(cache, write=True), names)
+    if as_json:
+        print_json({"removed": names})
+    else:
+        say(f"Removed {_count(names)}." if names else "Nothing removed. --yes skips the question.")
+    if not names:
+        raise typer.Exit(1)
+
+
+def _confirmed(question: str) -> bool:
+    """Asks on stderr, which leaves stdout to --json."""
+    try:
+        return err.input(question, markup=False).strip().lower() in ("y", "yes")
+    except EOFError:
+        err.print()
+        return False
+
+
+def _count(names: list[str]) -> str:
+    return "1 study" if len(names) == 1 else f"{len(names)} studies"

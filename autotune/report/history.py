@@ -1,0 +1,220 @@
+"""What `history` shows, as JSON data and as CSV."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from autotune.cache.fingerprint import facts, fingerprint
+from autotune.cache.records import describe_cluster, plain
+from autotune.core.measurement import PHASES, Measurement, Prediction
+from autotune.core.overrides import plan_document
+from autotune.core.plan import Plan
+from autotune.core.study import Study, Trial, Winner
+from autotune.core.text import describe_placement, printable
+
+Document = dict[str, Any]
+
+
+def study_document(study: Study) -> Document:
+    return _summary(study) | {
+        "funnel": funnel(study),
+        "winners": [_winner_document(winner) for winner in study.winners],
+        "trials": [_trial_document(trial) for trial in study.trials],
+        "probes": plain(study.probes),
+        "scope": plain(study.subject.scope),
+        "software": study.subject.software,
+        "fingerprint": {"hash": fingerprint(study.subject).hash, **plain(facts(study.subject))},
+    }
+
+
+def comparison(first: Study, second: Study) -> Document:
+    """Both summaries, and a pair of values for each field that differs."""
+    pair = (first, second)
+    subjects = [
+        facts(study.subject) | {f"scope.{k}": v for k, v in study.subject.scope.fixed.items()}
+        for study in pair
+    ]
+    plans = [plan_settings(study.winner.plan) if study.winner else {} for study in pair]
+    return {
+        "studies": [_summary(study) | {"trials": len(study.trials)} for study in pair],
+        "differences": _differing(*subjects),
+        "plan_differences": _differing(*plans) if all(plans) else {},
+    }
+
+
+def funnel(study: Study) -> dict[str, int]:
+    return study.funnel | {"tried": len({trial.request.plan for trial in study.trials})}
+
+
+def plan_settings(plan: Plan) -> Document:
+    return {**plan.settings(), "placement.racks": describe_placement(plan.placement)}
+
+
+def pooled(study: Study, numbers: Sequence[int]) -> Measurement:
+    """The counted steps of several trials as one measurement. The longest run is not timing."""
+    trials = [study.trials[number] for number in numbers]
+    steps = [s for t in trials if t.request.purpose != "longest" for s in t.measurement.steps]
+    return Measurement("ok", tuple(steps))
+
+
+def peak_gib(trial: Trial) -> float | None:
+    return max(trial.measurement.peak_gib.values(), default=None)
+
+
+def role(study: Study, trial: Trial) -> str:
+    """Why the trial ran, in a few words."""
+    request, winner = trial.request, study.winner
+    words = {
+        "yours": trial.baseline,
+        "winner": winner and request.plan == winner.plan,
+        request.purpose: request.purpose != "screen",
+        f"{request.prompts} prompts": request.prompts,
+        "random weights": request.random_weights,
+        "converted weights": request.weights_copy,
+        f"from {trial.copied_from}": trial.copied_from,
+    }
+    return ", ".join(word for word, applies in words.items() if applies)
+
+
+def outcome(trial: Trial) -> str:
+    found = trial.measurement
+    return f"{found.status} in {found.failed_phase}" if found.failed_phase else found.status
+
+
+def verdict(study: Study) -> str:
+    winner = study.winner
+    if not study.finished:
+        return "Unfinished: the same `autotune run` command resumes it"
+    if not winner:
+        return "No plan was measured on these weights" if study.winners else "No plan was found"
+    if any(trial.baseline and trial.request.plan == winner.plan for trial in study.trials):
+        return "Your own plan stays: no other was clearly faster"
+    if winner.gain is None:
+        return "A plan was found; your own was invalid or failed"
+    return f"{winner.gain:.2f}x the speed of your own plan"
+
+
+def figure(value: float | None) -> str:
+    """About three digits, from a toy model's megabytes to a cluster's tokens."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def trial_rows(study: Study) -> list[Document]:
+    """Flat, with a column for every setting and phase."""
+    rows = []
+    for trial in study.trials:
+        document = _trial_document(trial)
+        predicted = document["predicted"] or {}
+        row = {name: document[name] for name in ("number", "status", "purpose", "baseline")}
+        row |= plan_settings(trial.request.plan)
+        row |= {name: document[name] for name in ("prompts", "tokens_per_second", "step_seconds")}
+        row |= {f"{phase}_seconds": document["phase_seconds"].get(phase) for phase in PHASES}
+        row |= {name: document[name] for name in ("peak_gib", "wall_seconds")}
+        row |= {f"predicted_{name}": predicted.get(name) for name in ("step_seconds", "peak_gib")}
+        rows.append(row | {name: document[name] for name in ("failed_phase", "reason")})
+    return rows
+
+
+def comparison_rows(compared: Document) -> list[Document]:
+    first, second = (
+        summary | {f"{phase}_seconds": summary["phase_seconds"].get(phase) for phase in PHASES}
+        for summary in compared["studies"]
+    )
+    nested = ("plan", "phase_seconds")
+    pairs = {name: [first[name], second[name]] for name in first if name not in nested}
+    pairs |= compared["differences"] | compared["plan_differences"]
+    return [{"field": name, "first": a, "second": b} for name, (a, b) in pairs.items()]
+
+
+def to_csv(rows: Sequence[Mapping[str, Any]], columns: Iterable[str] = ()) -> str:
+    names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(names)
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    # A spreadsheet runs a cell that starts like a formula, even a quoted one.
+    text = printable(plain(value)).replace("\n", "\\n").replace("\t", "\\t")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _summary(study: Study) -> Document:
+    winner = study.winner
+    timing = pooled(study, winner.trials if winner else ())
+    return {
+        "study": study.name,
+        "model": study.subject.model_name,
+        "cluster": describe_cluster(study.subject),
+        "trainer": study.subject.trainer,
+        "started": study.started.isoformat(timespec="seconds"),
+        "finished": study.finished and study.finished.isoformat(timespec="seconds"),
+        "stop_reason": study.stop_reason,
+        "max_trials": study.max_trials,
+        "max_minutes": study.max_minutes,
+        "device_hours": study.device_hours,
+        "plan": winner and plan_document(winner.plan, winner.overrides),
+        "tokens_per_second": winner and winner.tokens_per_second,
+        "baseline_tokens_per_second": winner and winner.baseline_tokens_per_second,
+        "gain": winner and winner.gain,
+        "phase_seconds": timing.phase_seconds,
+    }
+
+
+def _winner_document(winner: Winner) -> Document:
+    document: Document = plain(winner)
+    del document["overrides"]
+    return document | {"plan": plan_document(winner.plan, winner.overrides), "gain": winner.gain}
+
+
+def _trial_document(trial: Trial) -> Document:
+    request, found = trial.request, trial.measurement
+    return {
+        "number": trial.number,
+        "plan": plan_document(request.plan, trial.overrides),
+        "status": found.status,
+        "purpose": request.purpose,
+        "baseline": trial.baseline,
+        "prompts": request.prompts,
+        "random_weights": request.random_weights,
+        "copied_from": trial.copied_from or None,
+        "tokens_per_second": found.tokens_per_second,
+        "step_seconds": found.step_seconds,
+        "steps": plain(found.steps),
+        "phase_seconds": found.phase_seconds,
+        "peak_gib": peak_gib(trial),
+        "phase_peak_gib": found.peak_gib,
+        "predicted": trial.predicted and _prediction_document(trial.predicted),
+        "wall_seconds": found.wall_seconds,
+        "nodes": list(found.nodes),
+        "failed_phase": found.failed_phase,
+        "reason": found.reason,
+        "log_tail": found.log_tail,
+    }
+
+
+def _prediction_document(predicted: Prediction) -> Document:
+    def finite(seconds: float) -> float | None:
+        return seconds if math.isfinite(seconds) else None
+
+    phases = predicted.phase_seconds
+    return {
+        "step_seconds": finite(predicted.step_seconds),
+        "phase_seconds": {phase: finite(seconds) for phase, seconds in phases.items()},
+        "peak_gib": max(predicted.phase_peak_gib.values(), default=None),
+    }
+
+
+def _differing(first: Document, second: Document) -> dict[str, list[Any]]:
+    pairs = {name: plain([first.get(name), second.get(name)]) for name in first | second}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

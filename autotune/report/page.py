@@ -1,0 +1,61 @@
+"""A study as one HTML page, with nothing to fetch."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from autotune.cache.fingerprint import facts, fingerprint
+from autotune.cache.records import describe_cluster
+from autotune.core import text
+from autotune.core.measurement import PHASES
+from autotune.core.study import Study
+from autotune.report import charts, history, ranks
+
+
+def render(study: Study) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_readable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": history.figure,
+        "command": shlex.join,
+        "train": text.describe_train,
+        "rollout": text.describe_rollout,
+        "outcome": history.outcome,
+        "setting": lambda value: value if isinstance(value, str) else json.dumps(value),
+    }
+    winner = study.winner
+    return environment.get_template("page.html.jinja").render(
+        study=study,
+        winner=winner,
+        verdict=history.verdict(study),
+        cluster=describe_cluster(study.subject),
+        yours=next((trial.request.plan for trial in study.trials if trial.baseline), None),
+        before=history.pooled(study, winner.baseline_trials if winner else ()),
+        after=history.pooled(study, winner.trials if winner else ()),
+        rows=list(zip(study.trials, history.trial_rows(study), strict=True)),
+        roles=[history.role(study, trial) for trial in study.trials],
+        racks=ranks.racks(study, winner) if winner else {},
+        drawn_ranks=ranks.MAX_DRAWN_RANKS,
+        facts=facts(study.subject),
+        fingerprint=fingerprint(study.subject).hash,
+        phases=PHASES,
+        colours=charts.PHASE_COLOURS,
+        figures=charts.figures(study),
+        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def _readable(value: Any) -> Any:
+    """Escaping stops tags, but not characters that reorder or hide the text around them."""
+    return text.printable(value) if type(value) is str else value

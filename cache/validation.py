@@ -1,0 +1,152 @@
+"""What an imported study must satisfy, beyond having the right form."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from autotune.cache.records import now
+from autotune.core.job import Scope
+from autotune.core.measurement import Measurement, Prediction, Step
+from autotune.core.model import Experts, ModelShape
+from autotune.core.plan import Plan, RolloutPlan, TrainPlan
+from autotune.core.study import Study, Subject, Winner
+from autotune.core.topology import Device, Link, Topology
+from autotune.core.workload import Workload
+
+Writes = Callable[[str, str], bool]
+
+NOT_EXPORTED = "(a converted copy on another cluster)"
+MAX_ITEMS = 1_000_000
+MAX_CHARACTERS = 100_000
+MAX_NUMBER = 1e18
+MAX_PLAN_NUMBER = 2**24
+_SMALLEST_POSITIVE = 1e-12
+_EARLIEST = datetime(2000, 1, 1, tzinfo=timezone.utc)
+
+# No interpolation, no nested keys, and nothing that a shell would expand.
+_OVERRIDE = re.compile(
+    r"\+\+([\w.]+)=(?:[\w.+-]+|\[[\d,]*\]|'[\w.,:/ \[\]-]*')", re.ASCII
+)  # fmt: skip
+
+# Others divide by these.
+_POSITIVE: dict[type, str] = {
+    TrainPlan: "tp pp cp ep dp etp vpp micro_batch forward_micro_batch",
+    RolloutPlan: "tp ep dp engine_dp dcp gpu_memory_utilization max_num_seqs "
+    "max_num_batched_tokens",
+    ModelShape: "layers hidden ffn heads kv_heads head_dim vocab",
+    Experts: "count topk ffn",
+    Workload: "prompts samples_per_prompt mini_batch_prompts max_prompt_tokens epochs",
+    Subject: "devices",
+    Topology: "devices_per_node",
+    Device: "memory_gib usable_gib tflops memory_gb_per_second",
+    Link: "gb_per_second",
+    Step: "seconds",
+    Winner: "tokens_per_second baseline_tokens_per_second",
+}
+# A broken trial can produce any float, and a trainer's own settings can be negative.
+_ANY_NUMBER: dict[type, str] = {
+    Measurement: "log_probs",
+    Prediction: "step_seconds phase_seconds relative_error",
+    Workload: "untuned",
+    Scope: "pins layout",
+}
+
+
+def unknown_fields(data: Any, value: Any, where: str = "") -> Iterator[str]:
+    """Keys of the JSON data that decoding it into `value` dropped."""
+    if is_dataclass(value):
+        known = {field.name for field in fields(value)}
+        for name, item in data.items():
+            if name in known:
+                yield from unknown_fields(item, getattr(value, name), f"{where}{name}.")
+            else:
+                yield f"{where}{name} is not a field that this release knows"
+    elif isinstance(value, tuple) and value and is_dataclass(value[0]):
+        for index, (item, decoded) in enumerate(zip(data, value, strict=True)):
+            yield from unknown_fields(item, decoded, f"{where}{index}.")
+
+
+def objections(study: Study, writes: Writes) -> Iterator[str]:
+    """Each starts with the field's place in the study."""
+    if not re.fullmatch("[0-9a-f]{12}", study.name):
+        yield "name is not 12 hexadecimal digits"
+    for name, moment in (("started", study.started), ("finished", study.finished)):
+        if moment and not (moment.tzinfo and _EARLIEST < moment < now() + timedelta(days=1)):
+            yield f"{name} is {moment}, which is not a past time with a time zone"
+    yield from _out_of_bounds(study, "")
+    trainer = study.subject.trainer
+    for index, trial in enumerate(study.trials):
+        if trial.number != index:
+            yield f"trials.{index} is numbered {trial.number}"
+        if trial.request.weights_copy not in (None, NOT_EXPORTED):
+            yield f"trials.{index} names weights to load, which an import may not do"
+        yield from _foreign_keys(trial.overrides, trainer, writes, f"trials.{index}")
+    for index, probe in enumerate(study.probes):
+        if (probe.train is None) == (probe.rollout is None):
+            yield f"probes.{index} must have either a training or a rollout plan"
+    for index, winner in enumerate(study.winners):
+        yield from (f"winners.{index} {reason}" for reason in _unproven(winner, study))
+        yield from _foreign_keys(winner.overrides, trainer, writes, f"winners.{index}")
+
+
+def _unproven(winner: Winner, study: Study) -> Iterator[str]:
+    if winner.weights_copy or winner.conversion_command:
+        yield "names weights to load or a command to run, which an import may not do"
+    if not study.finished:
+        yield "belongs to an unfinished study"
+    if winner.plan.train.devices != study.subject.devices:
+        yield f"takes {winner.plan.train.devices} devices, not {study.subject.devices}"
+    if any(number >= len(study.trials) for number in (*winner.trials, *winner.baseline_trials)):
+        yield "names a trial that the study lacks"
+    elif not any(
+        study.trials[number].request.plan == winner.plan and study.trials[number].measurement.timed
+        for number in winner.trials
+    ):
+        yield "is not a plan that its trials measured"
+
+
+def _foreign_keys(
+    overrides: tuple[str, ...], trainer: str, writes: Writes, where: str
+) -> Iterator[str]:
+    for override in overrides:
+        match = _OVERRIDE.fullmatch(override)
+        if not match:
+            yield f"{where} has the override {override!r}, which is not ++key=plain_value"
+        elif not writes(trainer, match[1]):
+            yield f"{where} sets {match[1]}, which is not a tunable key of {trainer}"
+
+
+def _out_of_bounds(
+    value: Any, where: str, least: float | None = 0, most: float = MAX_NUMBER
+) -> Iterator[str]:
+    """`least` is None where any number will do."""
+    if isinstance(value, str):
+        if len(value) > MAX_CHARACTERS:
+            yield f"{where[:-1]} is longer than {MAX_CHARACTERS} characters"
+    elif isinstance(value, int | float):
+        if least is not None and not least <= value <= most:
+            sign = "above 0" if least else "0 or more"
+            yield f"{where[:-1]} is {value}; it must be {sign}, and at most {most:g}"
+        elif isinstance(value, int) and abs(value) > MAX_NUMBER * 100:
+            yield f"{where[:-1]} has {math.ceil(math.log10(abs(value)))} digits"
+    elif isinstance(value, tuple | dict):
+        if len(value) > MAX_ITEMS:
+            yield f"{where[:-1]} has more than {MAX_ITEMS} items"
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _out_of_bounds(key, where)
+            yield from _out_of_bounds(item, f"{where}{key}.", least, most)
+    elif is_dataclass(value):
+        kind: Any = type(value)
+        bounds: dict[str, float | None] = dict.fromkeys(_ANY_NUMBER.get(kind, "").split())
+        bounds |= dict.fromkeys(_POSITIVE.get(kind, "").split(), _SMALLEST_POSITIVE)
+        most = MAX_PLAN_NUMBER if kind in (TrainPlan, RolloutPlan) else MAX_NUMBER
+        for name in (field.name for field in fields(value)):
+            item = getattr(value, name)
+            yield from _out_of_bounds(item, f"{where}{name}.", bounds.get(name, 0), most)
+        if isinstance(value, Plan) and value != value.shape():
+            yield f"{where}placement names racks or nodes"
+        if isinstance(value, RolloutPlan) and value.gpu_memory_utilization > 1:
+            yield f"{where}gpu_memory_utilization is above 1"
