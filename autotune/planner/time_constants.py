@@ -1,0 +1,79 @@
+"""The time model's physical constants: what is believed of each before any measurement."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.core.topology import DeviceKind
+
+Array = NDArray[np.float64]
+
+
+class Prior(NamedTuple):
+    """A log-normal belief."""
+
+    median: float
+    spread: float  # the standard deviation of the logarithm
+    cpu: tuple[float, float] | None = None  # both, where CPU ranks differ
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Each is a column with one row for each draw, so it broadcasts against a row of plans."""
+
+    # Kernels.
+    matmul_efficiency: Annotated[Array, Prior(0.72, 0.15, cpu=(0.6, 0.7))]  # of the peak
+    attention_efficiency: Annotated[Array, Prior(0.45, 0.3, cpu=(0.3, 0.7))]
+    memory_efficiency: Annotated[Array, Prior(0.75, 0.2, cpu=(0.75, 0.7))]
+    half_speed_width: Annotated[Array, Prior(100, 0.7, cpu=(20, 0.7))]  # of a rank's matrix
+    half_speed_tokens: Annotated[Array, Prior(100, 0.8, cpu=(20, 0.8))]  # rows of one matmul
+    elementwise_passes: Annotated[Array, Prior(1, 0.5)]  # over activations, against those counted
+    backward_cost: Annotated[Array, Prior(2, 0.08)]  # in forward passes
+    launch_seconds: Annotated[Array, Prior(5e-4, 0.7, cpu=(8e-4, 0.7))]  # one layer, one pass
+    optimizer_bytes: Annotated[Array, Prior(40, 0.5)]  # moved for each parameter in one update
+    expert_imbalance: Annotated[Array, Prior(0.2, 0.7)]  # extra load on the busiest expert rank
+
+    # Links. An exposure is the share of a transfer's ideal time that compute does not hide.
+    node_link_efficiency: Annotated[Array, Prior(0.7, 0.35, cpu=(0.7, 0.8))]
+    rack_link_efficiency: Annotated[Array, Prior(0.7, 0.6)]
+    cross_rack_efficiency: Annotated[Array, Prior(1, 0.4)]  # against links inside a rack
+    adapter_sharing: Annotated[Array, Prior(0.6, 0.35)]  # k ranks send k ** this times as fast
+    latency: Annotated[Array, Prior(1, 0.8)]  # against the device's figure
+    tp_exposure: Annotated[Array, Prior(1, 0.3)]
+    cp_exposure: Annotated[Array, Prior(1, 0.5)]
+    ep_exposure: Annotated[Array, Prior(1.3, 0.5)]
+    pp_exposure: Annotated[Array, Prior(1, 0.8)]
+    gradient_exposure: Annotated[Array, Prior(0.7, 0.6)]
+    gradient_overlap: Annotated[Array, Prior(0.5, 0.8)]  # share of a backward pass that hides it
+    gather_exposure: Annotated[Array, Prior(1, 0.9)]  # of parameters, after a sharded update
+    bubble: Annotated[Array, Prior(1, 0.2, cpu=(0.7, 0.5))]  # CPU ranks share idle cores
+    head_imbalance: Annotated[Array, Prior(0.8, 0.6)]  # of the output layer, left on one stage
+    host_gb_per_second: Annotated[Array, Prior(12, 0.6, cpu=(4, 0.8))]
+    reshard_passes: Annotated[
+        Array, Prior(3, 0.8)
+    ]  # times that the rollout's weights cross a link
+
+    # Decoding.
+    decode_launch_seconds: Annotated[Array, Prior(3e-4, 0.7, cpu=(5e-4, 0.8))]  # one layer
+    decode_step_seconds: Annotated[Array, Prior(1.5e-3, 0.7, cpu=(5e-4, 0.8))]  # scheduling
+    decode_token_seconds: Annotated[Array, Prior(2e-5, 0.9)]  # host time for each running sequence
+    kv_read_efficiency: Annotated[Array, Prior(0.6, 0.4, cpu=(0.3, 0.9))]
+
+
+PRIORS: dict[str, Prior] = {
+    name: hint.__metadata__[0] for name, hint in Constants.__annotations__.items()
+}
+
+
+def constants_at(kind: DeviceKind, deviations: Array) -> Constants:
+    """From standard deviations off each median: a row for each draw, a column for each name."""
+    priors = [prior.cpu if kind == "cpu" and prior.cpu else prior[:2] for prior in PRIORS.values()]
+    medians, spreads = np.transpose(priors)
+    values = medians * np.exp(spreads * deviations)
+    return Constants(*values.T[:, :, None])
+
+
+def median_constants(kind: DeviceKind) -> Constants:
+    return constants_at(kind, np.zeros((1, len(PRIORS))))
