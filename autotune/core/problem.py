@@ -42,7 +42,8 @@ class Choices:
     rollout_ep_key: Literal["engine_dp", "engine_ranks"] = "engine_dp"  # what `ep` holds
     decode_cp: bool = False
     rollout_sleeps: bool = True  # the rollout engine frees its memory while training runs
-    reference_offloaded: bool = True  # the reference is on the device only for its own pass
+    reference_offloaded: bool | Literal["with_params"] = True
+    """The reference is on the device only for its own pass: always, never, or like the actor."""
     replicates_kv_heads: bool = False  # training TP may be a multiple of the KV head count
     kv_counts_training: bool = True
     """What training leaves on the device comes out of vLLM's share, not out of the remainder."""
