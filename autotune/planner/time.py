@@ -42,7 +42,7 @@ def phase_seconds(
 def relative_error(problem: Problem, plans: Sequence[Plan], kv_tokens: ArrayLike) -> Array:
     """One standard deviation of each step's time, as a share of it, before any measurement."""
     each_in_turn = np.vstack([np.zeros(len(PRIORS)), np.eye(len(PRIORS))])
-    constants = constants_at(problem.topology.device.kind, each_in_turn)
+    constants = constants_at(problem, each_in_turn)
     steps = np.log(np.sum(list(phase_draws(problem, plans, kv_tokens, constants).values()), 0))
     return np.hypot(np.linalg.norm(steps[1:] - steps[0], axis=0), _UNMODELLED)
 
@@ -68,7 +68,7 @@ def rollout_seconds(problem: Problem, plans: Sequence[RolloutPlan], kv_tokens: A
     table = rollout_table(problem, plans, [Placement()] * len(plans))
     lengths = expected_lengths(problem.job.workload)
     running = running_sequences(problem, table, np.asarray(kv_tokens, dtype=float), lengths)
-    constants = median_constants(problem.topology.device.kind)
+    constants = median_constants(problem)
     return generation_seconds(problem, table, running, lengths, constants).reshape(running.shape)
 
 
@@ -76,7 +76,7 @@ def role_seconds(problem: Problem, model: ModelShape, plans: Sequence[TrainPlan]
     """The forward pass of a reference or reward model on its own devices."""
     role = replace(problem, job=replace(problem.job, model=model))
     table = train_table(role, plans, [Placement()] * len(plans))
-    constants = median_constants(problem.topology.device.kind)
+    constants = median_constants(problem)
     return np.ravel(forward_seconds(role, table, expected_lengths(role.job.workload), constants))
 
 
@@ -117,18 +117,17 @@ def log_prob_seconds(problem: Problem, plans: TrainTable, lengths: Lengths, c: C
 
 def _fitted(problem: Problem, probes: Sequence[Probe]) -> Constants:
     """The likeliest constants, given the compute times that probes measured."""
-    kind = problem.topology.device.kind
     timed = {p.train: p.micro_batch_seconds for p in probes if p.train and p.micro_batch_seconds}
     if not timed:
-        return median_constants(kind)
+        return median_constants(problem)
     table = train_table(problem, list(timed), [Placement()] * len(timed))
     measured, nudge = np.log(list(timed.values())), 0.01
     nudges = np.vstack([np.zeros(len(PRIORS)), nudge * np.eye(len(PRIORS))])
     deviations = np.zeros(len(PRIORS))
     for _ in range(4):  # Gauss-Newton steps
-        modelled = np.log(probe_seconds(problem, table, constants_at(kind, deviations + nudges)))
+        modelled = np.log(probe_seconds(problem, table, constants_at(problem, deviations + nudges)))
         slopes = (modelled[1:] - modelled[0]) / nudge
         covariance = slopes.T @ slopes + _PROBE_ERROR**2 * np.eye(len(timed))
         missed = measured - modelled[0] + deviations @ slopes
         deviations = slopes @ np.linalg.solve(covariance, missed)
-    return constants_at(kind, deviations[None])
+    return constants_at(problem, deviations[None])

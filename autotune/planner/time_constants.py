@@ -6,7 +6,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.core.topology import DeviceKind
+from autotune.core.problem import Problem
+from autotune.planner.catalogue import find_device
 
 Array = NDArray[np.float64]
 
@@ -51,9 +52,7 @@ class Constants:
     bubble: Annotated[Array, Prior(1, 0.2, cpu=(0.7, 0.5))]  # CPU ranks share idle cores
     head_imbalance: Annotated[Array, Prior(0.8, 0.6)]  # of the output layer, left on one stage
     host_gb_per_second: Annotated[Array, Prior(12, 0.6, cpu=(4, 0.8))]
-    reshard_passes: Annotated[
-        Array, Prior(3, 0.8)
-    ]  # times that the rollout's weights cross a link
+    reshard_passes: Annotated[Array, Prior(3, 0.8)]  # times that the weights cross a link
 
     # Decoding.
     decode_launch_seconds: Annotated[Array, Prior(3e-4, 0.7, cpu=(5e-4, 0.8))]  # one layer
@@ -67,13 +66,20 @@ PRIORS: dict[str, Prior] = {
 }
 
 
-def constants_at(kind: DeviceKind, deviations: Array) -> Constants:
+_DEVICE_RATES = ("matmul_efficiency", "memory_efficiency", "node_link_efficiency")
+_UNKNOWN_DEVICE_SPREAD = 0.6
+
+
+def constants_at(problem: Problem, deviations: Array) -> Constants:
     """From standard deviations off each median: a row for each draw, a column for each name."""
-    priors = [prior.cpu if kind == "cpu" and prior.cpu else prior[:2] for prior in PRIORS.values()]
+    device = problem.topology.device
+    priors = [p.cpu if device.kind == "cpu" and p.cpu else p[:2] for p in PRIORS.values()]
     medians, spreads = np.transpose(priors)
+    if not find_device(device.name):
+        spreads = np.hypot(spreads, np.isin(list(PRIORS), _DEVICE_RATES) * _UNKNOWN_DEVICE_SPREAD)
     values = medians * np.exp(spreads * deviations)
     return Constants(*values.T[:, :, None])
 
 
-def median_constants(kind: DeviceKind) -> Constants:
-    return constants_at(kind, np.zeros((1, len(PRIORS))))
+def median_constants(problem: Problem) -> Constants:
+    return constants_at(problem, np.zeros((1, len(PRIORS))))
