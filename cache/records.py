@@ -96,8 +96,8 @@ def label(text: str) -> str:
 
 def insert_study(connection: sa.Connection, study: Study) -> int:
     connection.execute(sa.insert(schema.studies), study_row(study))
-    study_id = find_id(connection, study.name)
-    assert study_id is not None
+    query = sa.select(schema.studies.c.id).filter_by(name=study.name)
+    study_id: int = connection.scalars(query).one()
     for table, findings in ((schema.trials, study.trials), (schema.probes, study.probes)):
         for number, finding in enumerate(findings):
             insert_finding(connection, table, study_id, number, finding)
@@ -109,10 +109,6 @@ def insert_finding(
 ) -> None:
     row = {"study_id": study_id, "number": number, "record": dump(finding)}
     connection.execute(sa.insert(table), row)
-
-
-def find_id(connection: sa.Connection, name: str) -> int | None:
-    return connection.scalar(sa.select(schema.studies.c.id).filter_by(name=name))
 
 
 def load_study(connection: sa.Connection, study_id: int) -> Study:

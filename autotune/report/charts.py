@@ -1,6 +1,7 @@
 """A study's charts, as Plotly figures."""
 
 import math
+from collections.abc import Sequence
 from html import escape
 from itertools import accumulate
 from typing import Any
@@ -39,7 +40,7 @@ def _phases(study: Study) -> Figure:
         for phase in PHASES
         if (seconds := [(t, t.measurement.phase_seconds.get(phase)) for t in trials])
     ]
-    predicted = [(t, t.predicted and t.predicted.step_seconds) for t in trials]
+    predicted = [(t, t.predicted.step_seconds) for t in trials if t.predicted]
     traces.append(_trace(study, "scatter", "predicted", predicted, "s", marker=_PREDICTED))
     traces.append(_failures(study))
     return _by_trial(study, traces, "seconds in a step", barmode="stack")
@@ -119,7 +120,7 @@ def _trace(
     study: Study,
     kind: str,
     name: str,
-    values: list[tuple[Trial, float | None]],
+    values: Sequence[tuple[Trial, float | None]],
     unit: str,
     **style: Any,
 ) -> Figure:

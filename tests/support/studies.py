@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 
+import sqlalchemy as sa
+
+from autotune.cache import schema
+from autotune.cache.records import now, study_row
 from autotune.core.job import Scope
 from autotune.core.measurement import Measurement, Prediction, Probe, Step, TrialRequest
 from autotune.core.plan import Placement, Plan, RolloutPlan, TrainPlan
-from autotune.core.study import Subject, Trial, Winner
+from autotune.core.study import Study, Subject, Trial, Winner
 from support.jobs import QWEN_7B, make_topology, make_workload
 
+HOSTILE = "=1+1 </pre><script>console.log(1)</script><img src=x> [red]\x1b]0;x\x07\x1b[2J\u202e"
 SHARES = {"rollout": 0.55, "reshard": 0.05, "log_probs": 0.15, "update": 0.25}
 PEAKS = {"rollout": 41.0, "reshard": 30.0, "log_probs": 28.5, "update": 52.25}
 
@@ -69,3 +74,15 @@ def store_study(cache, subject=None, plan=None, finish=True, reason="out of memo
         if finish:
             recorder.finish([make_winner(best, baseline, **winner)], "no plan left could win")
         return recorder.study
+
+
+def fill(cache, subjects):
+    """One finished study for each subject, quickly: they have winners but no trials."""
+    winner = make_winner(make_trial(seconds=80.0), make_trial())
+    with cache.database.writing() as connection:
+        first = connection.scalar(sa.select(sa.func.count()).select_from(schema.studies))
+        rows = [
+            study_row(Study(f"{number:012x}", subject, now(), now(), winners=(winner,)))
+            for number, subject in enumerate(subjects, first)
+        ]
+        connection.execute(sa.insert(schema.studies), rows)
