@@ -1,0 +1,158 @@
+"""Which devices this machine has. Finding them imports no torch, and creates no context on them.
+
+Names and counts are those that Ray reports, so a job has one fingerprint with or without Ray.
+"""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from importlib import import_module
+from math import isfinite
+from pathlib import Path
+
+import psutil
+
+from autotune.core.errors import InputError, SetupError
+from autotune.core.topology import DeviceKind
+from autotune.planner.catalogue import find_device
+
+CONSERVATIVE_GIB = 16.0
+
+_TOOL_SECONDS = 30
+_NPU_NAME = re.compile(r"^\|\s*\d+\s+(?:Ascend)?(\d+\w*)\s*\|", re.MULTILINE)
+# A chip's row has its bus id, and ends with "used / total" of its memory in MiB.
+_NPU_MEMORY = re.compile(r"\w+:\w+:\w+\.\d.*/\s*(\d+)\s*\|\s*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Found:
+    kind: DeviceKind
+    name: str
+    count: int  # that this process may use; cores, for CPU
+    memory_gib: float  # of one device; all of the host's RAM, for CPU
+    memory_source: str  # "device", "NPU_MEMORY_GB", "catalogue", "default" or "host"
+
+
+def detect(kind: DeviceKind | None = None) -> Found:
+    """The NPUs or GPUs here. CPU ranks are used only when asked for."""
+    if kind == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        memory_gib = psutil.virtual_memory().total / 2**30
+        return Found("cpu", "cpu", cores or os.cpu_count() or 1, memory_gib, "host")
+    for each, find in (("npu", _npus), ("cuda", _gpus)):
+        if kind in (None, each) and (found := find()):
+            return found
+    sought = {None: "NPU or GPU", "npu": "NPU", "cuda": "GPU"}[kind]
+    raise SetupError(
+        f"No {sought} is visible on this machine. Check npu-smi or nvidia-smi, and "
+        "ASCEND_RT_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES; or set autotune.device: cpu to run "
+        "on CPU ranks."
+    )
+
+
+def import_torch(kind: DeviceKind) -> None:
+    """Call before `import torch` in a worker. An installed torch_npu without CANN breaks it."""
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    try:
+        import_module("torch")
+    except ImportError as error:
+        raise SetupError(
+            f"torch cannot be imported ({error}). Install it: pip install 'grpo-autotune[engine]'"
+        ) from error
+    if kind == "npu":
+        try:
+            import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise SetupError(
+                f"torch_npu cannot be imported ({error}). Install 'grpo-autotune[npu]' and CANN, "
+                "then source CANN's set_env.sh."
+            ) from error
+
+
+def _npus() -> Found | None:
+    table = _output("npu-smi", "info")
+    sizes_mib = [int(size) for size in _NPU_MEMORY.findall(table)]
+    names = [f"Ascend{name}" for name in _NPU_NAME.findall(table)]
+    name, count = _ask_acl()
+    count = count or len(sizes_mib) or len(list(Path("/dev").glob("davinci[0-9]*")))
+    if (visible := _visible("ASCEND_RT_VISIBLE_DEVICES")) is not None:
+        count = min(count, len(visible))
+    if not count:
+        return None
+    name = name or next(iter(names), "Ascend")
+    return Found("npu", name, count, *_memory("npu", name, sizes_mib))
+
+
+def _ask_acl() -> tuple[str | None, int]:
+    """CANN's own binding knows the full name, such as Ascend910_9392, which npu-smi cuts short."""
+    try:
+        acl = import_module("acl")
+        count, failed = acl.rt.get_device_count()
+        return acl.get_soc_name(), 0 if failed else count
+    except (ImportError, AttributeError):  # no CANN, or another package of that name
+        return None, 0
+
+
+def _gpus() -> Found | None:
+    query = "--query-gpu=index,uuid,name,memory.total"
+    lines = _output("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+    gpus = [row for line in lines if len(row := line.split(", ")) == 4]
+    if (visible := _visible("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = [
+            row for row in gpus if any(each == row[0] or row[1].startswith(each) for each in visible)
+        ]
+    if not gpus:
+        return None
+    name = _short_gpu_name(gpus[0][2])
+    sizes_mib = [int(row[3]) for row in gpus if row[3].isdigit()]  # else "[N/A]"
+    return Found("cuda", name, len(gpus), *_memory("cuda", name, sizes_mib))
+
+
+def _short_gpu_name(product: str) -> str:
+    """H100 for "NVIDIA H100 80GB HBM3"; GeForce-RTX-5090 for a name in mixed case."""
+    words = product.split()
+    for end, word in enumerate(words[1:], start=2):
+        model = word.partition("-")[0]
+        if re.search(r"\d", model) and model == model.upper():
+            return "-".join([*words[1 : end - 1], model])
+        if not word.isupper():
+            break
+    return "-".join(word for word in words if word != "NVIDIA")
+
+
+def _memory(kind: DeviceKind, name: str, sizes_mib: list[int]) -> tuple[float, str]:
+    if smallest_mib := min(sizes_mib, default=0):
+        return smallest_mib / 1024, "device"
+    if kind == "npu" and (text := os.environ.get("NPU_MEMORY_GB")):
+        return _positive_gib(text), "NPU_MEMORY_GB"
+    if known := find_device(name):
+        return known.memory_gib, "catalogue"
+    return CONSERVATIVE_GIB, "default"
+
+
+def _positive_gib(text: str) -> float:
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = 0.0
+    if gib <= 0 or not isfinite(gib):
+        raise InputError(f"NPU_MEMORY_GB is {text!r}; set it to one NPU's GiB, such as 64.")
+    return gib
+
+
+def _visible(variable: str) -> list[str] | None:
+    if (text := os.environ.get(variable)) is None:
+        return None
+    entries = (entry.strip() for entry in text.split(","))
+    return [entry for entry in entries if entry not in ("", "-1", "NoDevFiles")]
+
+
+def _output(*command: str) -> str:
+    """Nothing if the tool is missing, broken or stuck."""
+    try:
+        return subprocess.run(
+            command, capture_output=True, check=True, errors="replace", timeout=_TOOL_SECONDS
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
