@@ -15,6 +15,7 @@ from autotune.launchers.verl.installation import find_installation
 ENTRY_POINT = "verl.trainer.main_ppo"
 
 _FLAGS = {"-cp": "--config-path", "-cn": "--config-name", "-cd": "--config-dir"}
+_UNKNOWN_KEY = re.compile(r"Could not override '([\w.]+)'\. To append")
 _INTERPRETER = re.compile(r"python[\d.]*")
 
 
@@ -48,11 +49,20 @@ class Command:
             folder = find_installation(self.python).require() / "trainer" / folder
         name = self.flags.get("--config-name", "ppo_trainer").removesuffix(".yaml")
         file = folder / f"{name}.yaml"
-        if not (extra := self.flags.get("--config-dir")):
-            return load_config([str(file), *self.overrides]).values
-        search_path = f"hydra.searchpath=['{folder}','{Path(extra).absolute()}']"
-        file = file if file.is_file() else Path(extra, file.name)
-        return load_config([str(file), search_path, *self.overrides]).values
+        overrides = list(self.overrides)
+        if extra := self.flags.get("--config-dir"):
+            overrides.insert(0, f"hydra.searchpath=['{folder}','{Path(extra).absolute()}']")
+            file = file if file.is_file() else Path(extra, file.name)
+        try:
+            return load_config([str(file), *overrides]).values
+        except InputError as error:
+            # Keys come and go between releases, so a script's may be stale rather than new.
+            if unknown := _UNKNOWN_KEY.search(str(error)):
+                raise InputError(
+                    f"this release of verl has no key {unknown[1]}; remove or correct it, "
+                    "or write + before it if you mean to add it"
+                ) from error
+            raise
 
 
 def parse_command(words: Sequence[str]) -> Command | None:

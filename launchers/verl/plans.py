@@ -41,6 +41,13 @@ class PlanKeys:
         return (names.OLD_LOG_PROBS, *reference)
 
     @property
+    def max_model_len(self) -> int:
+        """Unless it is set, the model's own limit, however short the job's sequences are."""
+        return self.keys.integer(
+            self._rollout_keys("max_model_len")[-1], self._model.max_positions
+        )
+
+    @property
     def cp_algorithm(self) -> CpAlgorithm:
         """The user's own choice, under its name on GPUs or on NPUs."""
         chosen = (self.actor.get("cp_comm_type"), self.actor.get("context_parallel_algo"))
@@ -107,6 +114,9 @@ class PlanKeys:
         }
         tp = keys.integer(key["tp"], 2, maximum=MAX_DEVICES)
         ep = keys.integer(key["ep"], 1, maximum=MAX_DEVICES)
+        tokens = keys.integer(key["max_num_batched_tokens"], default.max_num_batched_tokens)
+        if not keys.flag(f"{ROLLOUT}.enable_chunked_prefill", True):
+            tokens = max(tokens, self.max_model_len)  # verl raises it so.
         return RolloutPlan(
             tp=tp,
             ep=ep,
@@ -116,9 +126,7 @@ class PlanKeys:
             dcp=keys.integer(names.DECODE_CP, 1, maximum=MAX_DEVICES),
             gpu_memory_utilization=keys.number(key["gpu_memory_utilization"], 0.5, maximum=1),
             max_num_seqs=keys.integer(key["max_num_seqs"], default.max_num_seqs),
-            max_num_batched_tokens=keys.integer(
-                key["max_num_batched_tokens"], default.max_num_batched_tokens
-            ),
+            max_num_batched_tokens=tokens,
         )
 
     def _rollout_keys(self, name: str) -> list[str]:

@@ -7,11 +7,16 @@ from autotune.core.problem import Problem, Rules
 from autotune.launchers.verl.checkpoint import Checkpoint
 from autotune.launchers.verl.keys import (
     DEGREES,
+    EMBEDDING_AS_LAYER,
+    FIRST_STAGE,
+    LAST_STAGE,
+    LOSS_AS_LAYER,
     MEGATRON,
     MODEL,
     OLD_LOG_PROBS,
     REFERENCE_MEGATRON,
     ROLLOUT,
+    STAGE_PATTERN,
     TRANSFORMER,
     UPDATE,
 )
@@ -29,6 +34,7 @@ class VerlRules:
         return Rules(
             job=(self.whole_nodes, self.context_within_positions),
             train=(
+                self.stage_sizes,
                 self.token_cap,
                 self.forward_token_cap,
                 self.one_kind_of_batching,
@@ -64,6 +70,28 @@ class VerlRules:
             f"{ROLLOUT}.max_model_len={length} exceeds the model's {positions} positions; "
             "lower it, or raise max_position_embeddings"
         )
+
+    def stage_sizes(self, problem: Problem, train: TrainPlan) -> str | None:
+        if not (sizes := train.stage_layers):
+            return None
+        actor, named = self.config.actor, f"stage sizes {','.join(map(str, sizes))}"
+        if (train.pp, train.vpp, sizes) == self.config.layout.stages:
+            if actor.get(STAGE_PATTERN):
+                return None
+            if not (actor.get(FIRST_STAGE) or actor.get(LAST_STAGE)):
+                first, last = actor.flag(EMBEDDING_AS_LAYER), actor.flag(LOSS_AS_LAYER)
+                sizes = (sizes[0] + first, *sizes[1:-1], sizes[-1] + last)
+            elif not (actor.get(FIRST_STAGE) and actor.get(LAST_STAGE)):
+                # The end that has no size of its own is one of the middle stages.
+                sizes = (*sizes, sizes[0]) if actor.get(FIRST_STAGE) else (sizes[-1], *sizes)
+        if len(set(sizes[1:-1])) > 1:
+            return (
+                f"{named} differ between middle stages; choose {FIRST_STAGE} and {LAST_STAGE} "
+                "so that the other stages share the rest equally"
+            )
+        if any(size % train.vpp for size in sizes):
+            return f"vpp={train.vpp} does not divide {named}; drop the virtual stages"
+        return None
 
     def token_cap(self, problem: Problem, train: TrainPlan) -> str | None:
         return _cap_objection(problem, train.token_budget, train.cp, [UPDATE.token_cap])

@@ -63,7 +63,9 @@ class Trial:
         self._scratch = scratch.absolute()
         self._metrics = MetricsFile(self._scratch / "metrics.jsonl")
         self._total_steps = request.steps + 1
-        self._prompts = self._batch_prompts()
+        self._workload = (
+            job.workload.with_prompts(request.prompts) if request.prompts else job.workload
+        )
         self._nodes: tuple[str, ...] = ()
 
     def run(self, command_with: Callable[[Sequence[str]], list[str]]) -> Measurement:
@@ -80,7 +82,7 @@ class Trial:
         return replace(self._judge(ending), wall_seconds=ending.wall_seconds, nodes=self._nodes)
 
     def overrides(self) -> list[str]:
-        keys, workload = self._keys, self._job.workload
+        keys, workload = self._keys, self._workload
         values = {key: value for key, value in (_NO_TRACE | _REAL_WORK).items() if keys.has(key)}
         values |= {
             "trainer.total_training_steps": self._total_steps,
@@ -93,28 +95,16 @@ class Trial:
         if warm_up_steps > 0 and keys.get(f"{ACTOR}.optim.lr_decay_steps") is None:
             # It would default to our few steps, and Megatron refuses a longer warm-up.
             values[f"{ACTOR}.optim.lr_decay_steps"] = warm_up_steps + self._total_steps
-        if self._prompts != workload.prompts:
-            values["data.train_batch_size"] = self._prompts
+        if workload != self._job.workload:
+            values["data.train_batch_size"] = workload.prompts
+            values[f"{ACTOR}.ppo_mini_batch_size"] = workload.mini_batch_prompts
             if keys.get("data.gen_batch_size"):
-                values["data.gen_batch_size"] = self._prompts
+                values["data.gen_batch_size"] = workload.prompts
         if self._request.purpose == "longest":
             values[f"{ROLLOUT}.ignore_eos"] = True
         variables = {METRICS_FILE: str(self._metrics.path), METRICS_HOST: socket.gethostname()}
         values |= runtime_environment(keys, self._request.plan.placement.nodes, variables)
         return [*format_overrides(values), "++trainer.logger=[console,file]"]
-
-    def _batch_prompts(self) -> int:
-        """The smallest batch of whole mini-batches, at least as asked, that the plan divides."""
-        workload, train = self._job.workload, self._request.plan.train
-        at_once = train.dp * (1 if train.token_budget else train.forward_micro_batch)
-        if train.vpp > 1:
-            at_once *= train.pp
-        sizes = range(workload.mini_batch_prompts, workload.prompts, workload.mini_batch_prompts)
-        wanted = self._request.prompts or workload.prompts
-        return next(
-            (n for n in sizes if n >= wanted and n * workload.samples_per_prompt % at_once == 0),
-            workload.prompts,
-        )
 
     def _seen_enough(self, line: str) -> bool:
         if RANK_ORDER in line:
@@ -143,7 +133,7 @@ class Trial:
             or keys.get(f"{VLLM}.kv_cache_dtype", "auto") != "auto"
         )
         expected = Expected(
-            samples=self._prompts * self._job.workload.samples_per_prompt,
+            samples=self._workload.samples,
             agreement=ALTERED_DISTRIBUTION if altered else SAME_DISTRIBUTION,
             scales_loss=self._job.model.precision == "fp16",
         )

@@ -100,7 +100,7 @@ def read_model(keys: Keys, settings: Settings) -> ModelShape:
     )
 
 
-def read_workload(plan_keys: PlanKeys, model: ModelShape, settings: Settings) -> Workload:
+def read_workload(plan_keys: PlanKeys, settings: Settings) -> Workload:
     keys = plan_keys.keys
     prompts = keys.integer("data.train_batch_size", maximum=MAX_SAMPLES)
     return Workload(
@@ -111,9 +111,7 @@ def read_workload(plan_keys: PlanKeys, model: ModelShape, settings: Settings) ->
         max_response_tokens=keys.integer(
             f"{ROLLOUT}.response_length", keys.integer("data.max_response_length")
         ),
-        max_model_len=keys.integer(
-            f"{VLLM}.max_model_len", keys.integer(f"{ROLLOUT}.max_model_len", model.max_positions)
-        ),
+        max_model_len=plan_keys.max_model_len,
         epochs=keys.integer(f"{ACTOR}.ppo_epochs", 1),
         old_log_probs=not keys.flag(BYPASS),
         reference=plan_keys.uses_reference,

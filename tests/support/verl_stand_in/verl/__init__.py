@@ -1,0 +1,1 @@
+"""Stands in for verl: the same keys and metrics, with no training."""

@@ -1,0 +1,51 @@
+"""Logs steps as verl does. `+stand_in.*` keys make it misbehave."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import hydra
+from omegaconf import OmegaConf
+
+
+def step_metrics(config):
+    samples = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
+    # Offloading costs time, so that a search has something to find.
+    update = 8.0 if config.actor_rollout_ref.actor.megatron.optimizer_offload else 4.0
+    timers = {"gen": 3, "old_log_prob": 1, "ref": 1, "update_actor": update, "update_weights": 0.5}
+    return {f"timing_s/{name}": seconds for name, seconds in timers.items()} | {
+        "timing_s/step": sum(timers.values()) + 0.5,
+        "perf/total_num_tokens": samples * 400,
+        "prompt_length/mean": 100.0,
+        "response_length/mean": 300.0,
+        "response/aborted_ratio": 0.0,
+        "actor/grad_norm": 0.2,
+        "actor/perf/max_memory_allocated_gb": 40.0,
+        "training/rollout_probs_diff_mean": 0.004,
+        "training/rollout_actor_probs_pearson_corr": 0.998,
+    }
+
+
+@hydra.main(config_path="config", config_name="ppo_trainer", version_base=None)
+def main(config):
+    values = OmegaConf.to_container(config, resolve=True)
+    if received := os.getenv("STAND_IN_RECEIVED"):
+        Path(received).write_text(json.dumps(values))
+    if "file" not in config.trainer.logger:
+        return
+    script = values.get("stand_in", {})
+    path = config.ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH
+    for step in range(1, config.trainer.total_training_steps + 1):
+        if step == script.get("at_step"):
+            time.sleep(script.get("sleep", 0))
+            sys.exit(script.get("error"))
+        record = {"step": step, "data": step_metrics(config) | script.get("metrics", {})}
+        with Path(path).open("a") as file:
+            print(json.dumps(record), file=file)
+        print(f"step:{step}")
+
+
+if __name__ == "__main__":
+    main()

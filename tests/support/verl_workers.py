@@ -1,0 +1,102 @@
+"""Stands in for the Megatron workers and the vLLM servers of the real verl, and nothing else.
+
+verl loads this file as `data.custom_cls.path`, before it makes its resource pool.
+"""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+
+import ray
+import torch
+from tensordict import TensorDict
+from verl.single_controller.base import Worker
+from verl.single_controller.base.decorator import (
+    Dispatch,
+    make_nd_compute_dataproto_dispatch_fn,
+    register,
+)
+from verl.trainer.ppo.v1 import trainer_base
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.dataset.rl_dataset import RLHFDataset
+from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
+
+Dataset = RLHFDataset
+_BY_REPLICA = make_nd_compute_dataproto_dispatch_fn(mesh_name="actor")
+
+
+class TrainingWorker(Worker):
+    """Its log-prob of a token is minus a tenth of the token's id, as is the server's."""
+
+    def __init__(self, config, role, **_):
+        super().__init__()
+        self.config = config
+        self.megatron = omega_conf_to_dataclass(config.actor).megatron
+        replica = self.megatron.tensor_model_parallel_size * self.megatron.context_parallel_size
+        replicas = self.world_size // replica // self.megatron.pipeline_model_parallel_size
+        reports = self.rank % replica == 0 and self.rank >= self.world_size - replica * replicas
+        self._register_dispatch_collect_info("actor", self.rank // replica % replicas, reports)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def init_model(self):
+        seen = {
+            "node": ray.get_runtime_context().get_node_id(),
+            "tp": self.megatron.tensor_model_parallel_size,
+            "pp": self.megatron.pipeline_model_parallel_size,
+            "reference_tp": self.config.ref.megatron.tensor_model_parallel_size,
+            "rollout_tp": self.config.rollout.tensor_model_parallel_size,
+        }
+        Path(os.environ["STAND_IN_FOLDER"], f"rank{self.rank}.json").write_text(json.dumps(seen))
+
+    @register(dispatch_mode=_BY_REPLICA)
+    def compute_log_prob(self, data):
+        rows = [-0.1 * tokens.roll(-1) for tokens in data["input_ids"].unbind()]
+        log_probs = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+        return TensorDict({"log_probs": log_probs, "entropy": -log_probs}, batch_size=len(rows))
+
+    @register(dispatch_mode=_BY_REPLICA)
+    def update_actor(self, data):
+        time.sleep(float(os.getenv("STAND_IN_OFFLOAD_SECONDS", "0")) * self.megatron.param_offload)
+        metrics = {"mfu": [0.1], "grad_norm": [0.5], "perf/max_memory_allocated_gb": [12.0]}
+        return tensordict_utils.get_tensordict({}, {"metrics": metrics})
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    def update_weights(self, global_steps=None, mode=None):
+        pass
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(self, local_path, *_, **__):
+        Path(local_path).mkdir(parents=True, exist_ok=True)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_checkpoint(self, local_path, **_):
+        assert Path(local_path).is_dir()
+
+
+@ray.remote(num_cpus=0)
+class Server:
+    def __init__(self):
+        self.requests = 0
+
+    async def generate(self, **_):
+        self.requests += 1
+        if os.getenv("STAND_IN_FAIL") and self.requests % 8 == 0:
+            raise RuntimeError("the engine lost this request")
+        await asyncio.sleep(0)
+        tokens = [3 + index % 5 for index in range(200)]
+        versions = {"min_global_steps": 0, "max_global_steps": 0}
+        log_probs = [-0.1 * token for token in tokens]
+        return TokenOutput(token_ids=tokens, log_probs=log_probs, extra_fields=versions)
+
+
+class Replica(RolloutReplica):
+    async def launch_servers(self):
+        self._server_handle = Server.remote()
+        self._server_address = f"server{self.replica_rank}"
+
+
+trainer_base.ActorRolloutRefWorker = TrainingWorker
+RolloutReplicaRegistry.register("vllm", lambda: Replica)
