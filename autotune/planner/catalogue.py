@@ -1,0 +1,122 @@
+"""Known devices. Their figures are priors, which probes, trials and the link test correct.
+
+Ascend names are torch_npu's (NpuVariables.cpp). Their rates come second-hand from the Atlas 800T
+A2 and A3 data sheets, and which A3 part has which rate is assumed. An A3 device is one die.
+NVIDIA names are nvidia-smi's, and rates are from its data sheets, without sparsity; the H20 has
+no public sheet, so its rates are second-hand. Latencies, one network card for each device, and
+half the bandwidth across racks are assumptions about a typical cluster.
+"""
+
+import re
+from dataclasses import replace
+
+from autotune.core.topology import Device, DeviceKind, Link
+
+_NOMINAL_TOLERANCE = 0.1  # drivers report a little less memory than the data sheet
+_USABLE_SHARE = 0.94  # of a device that is known only by its nominal memory
+_USABLE_RAM_SHARE = 0.8
+
+
+def _device(
+    name: str,
+    kind: DeviceKind,
+    memory_gib: tuple[float, float],
+    tflops: float,
+    memory_gb_per_second: float,
+    link_gb_per_second: tuple[float, float, float],
+    mesh: bool = False,
+) -> Device:
+    latencies = (1e-4, 2e-4, 4e-4) if kind == "cpu" else (1e-5, 2e-5, 4e-5)
+    node, rack, cross_rack = map(Link, link_gb_per_second, latencies)
+    nominal, usable = memory_gib
+    return Device(
+        name, kind, nominal, usable, "catalogue", tflops, memory_gb_per_second,
+        node, rack, cross_rack, mesh,
+    )  # fmt: skip
+
+
+_A2_LINKS = (196, 25, 12.5)
+_A3_LINKS = (196, 196, 25)  # a rack is taken to lie within one super-node
+_A3_TFLOPS = {9391: 376, 9392: 376, 9381: 376, 9382: 376, 9372: 313, 9362: 280, 9363: 280}
+
+# Name, kind, (nominal, usable) GiB, TFLOPS, memory GB/s, (node, rack, cross-rack) GB/s.
+DEVICES = (
+    _device("Ascend910B1", "npu", (64, 61), 364, 1600, _A2_LINKS, mesh=True),
+    _device("Ascend910B2", "npu", (64, 61), 376, 1600, _A2_LINKS, mesh=True),
+    _device("Ascend910B2C", "npu", (64, 61), 376, 1600, _A2_LINKS, mesh=True),
+    _device("Ascend910B3", "npu", (64, 61), 313, 1600, _A2_LINKS, mesh=True),
+    _device("Ascend910B4", "npu", (32, 29.5), 280, 800, _A2_LINKS, mesh=True),
+    _device("Ascend910B4-1", "npu", (64, 61), 280, 1600, _A2_LINKS, mesh=True),
+    *(
+        _device(f"Ascend910_{part}", "npu", (64, 61), tflops, 1600, _A3_LINKS)
+        for part, tflops in _A3_TFLOPS.items()
+    ),
+    _device("NVIDIA A100-SXM4-80GB", "cuda", (80, 78.5), 312, 2039, (300, 25, 12.5)),
+    _device("NVIDIA A100-SXM4-40GB", "cuda", (40, 39), 312, 1555, (300, 25, 12.5)),
+    _device("NVIDIA A100 80GB PCIe", "cuda", (80, 78.5), 312, 1935, (32, 12.5, 6.25)),
+    _device("NVIDIA A100-PCIE-40GB", "cuda", (40, 39), 312, 1555, (32, 12.5, 6.25)),
+    _device("NVIDIA A800-SXM4-80GB", "cuda", (80, 78.5), 312, 2039, (200, 25, 12.5)),
+    _device("NVIDIA H100 80GB HBM3", "cuda", (80, 78.5), 989, 3350, (450, 50, 25)),
+    _device("NVIDIA H100 PCIe", "cuda", (80, 78.5), 756, 2000, (64, 25, 12.5)),
+    _device("NVIDIA H800", "cuda", (80, 78.5), 989, 3350, (200, 50, 25)),
+    _device("NVIDIA H200", "cuda", (141, 139), 989, 4800, (450, 50, 25)),
+    _device("NVIDIA H20", "cuda", (96, 94.5), 148, 4000, (450, 25, 12.5)),
+    _device("NVIDIA B200", "cuda", (180, 177.5), 2250, 8000, (900, 50, 25)),
+    _device("cpu", "cpu", (16, 12.8), 0.05, 10, (1, 1, 0.5)),  # one core, and gloo over TCP
+)
+
+ALIASES = {
+    "A2": "Ascend910B3",
+    "A3": "Ascend910_9392",
+    "Ascend910C": "Ascend910_9392",
+    "A100": "NVIDIA A100-SXM4-80GB",
+    "A100-80GB": "NVIDIA A100-SXM4-80GB",
+    "A100-40GB": "NVIDIA A100-SXM4-40GB",
+    "A800": "NVIDIA A800-SXM4-80GB",
+    "H100": "NVIDIA H100 80GB HBM3",
+    "H100-80GB": "NVIDIA H100 80GB HBM3",
+    "H100-SXM": "NVIDIA H100 80GB HBM3",
+}
+
+
+def _key(name: str) -> str:
+    return re.sub(r"nvidia|ascend|[^a-z0-9]", "", name.lower())
+
+
+_BY_KEY = {_key(device.name): device for device in DEVICES}
+_BY_KEY |= {_key(alias): _BY_KEY[_key(name)] for alias, name in ALIASES.items()}
+
+
+def find_device(name: str) -> Device | None:
+    """By a driver's name or an alias, whatever the case, punctuation or maker's prefix."""
+    return _BY_KEY.get(_key(name))
+
+
+def usual_devices_per_node(device: Device) -> int:
+    return 16 if device.name.startswith("Ascend910_") else 8
+
+
+def describe_device(kind: DeviceKind, name: str, memory_gib: float | None = None) -> Device:
+    """The catalogue's entry, or a conservative one, with this much nominal memory."""
+    device = find_device(f"{name}-{memory_gib or 0:g}GB") or find_device(name)
+    if device is None or device.kind != kind:
+        # Little memory is the safe guess. Rates only rank plans, so they are typical ones.
+        device = _device(name, kind, (16, 15), 300, 1600, (200, 25, 12.5))
+        device = replace(device, memory_source="default")
+    if memory_gib is None or memory_gib == device.memory_gib:
+        return device
+    return replace(device, memory_gib=memory_gib, usable_gib=memory_gib * _USABLE_SHARE)
+
+
+def nominal_gib(name: str, reported_gib: float) -> float:
+    """A round figure that stays the same from one driver release to the next."""
+    known = find_device(name)
+    if known and abs(reported_gib / known.memory_gib - 1) <= _NOMINAL_TOLERANCE:
+        return known.memory_gib
+    return max(1, round(reported_gib))
+
+
+def cpu_device(ram_gib: float, ranks: int) -> Device:
+    """One of the ranks that share a node's RAM. Its nominal memory is that of the node."""
+    device = describe_device("cpu", "cpu", ram_gib)
+    return replace(device, usable_gib=ram_gib * _USABLE_RAM_SHARE / ranks, memory_source="RAM")

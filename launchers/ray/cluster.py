@@ -1,0 +1,147 @@
+"""Joining the user's Ray cluster and reading its state. It is never started or changed."""
+
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from autotune.core.errors import InputError, SetupError
+from autotune.core.settings import Settings
+from autotune.core.topology import DeviceKind
+from autotune.launchers.local.locks import lock_devices
+from autotune.launchers.ray.address import check_head
+from autotune.launchers.ray.nodes import KINDS, RayNode, usable_nodes
+from autotune.trials.devices import Found, detect
+
+START_SECONDS = 120.0  # for Ray to start an actor or to reserve free devices
+ANSWER_SECONDS = 30.0
+
+CLAIMS = "autotune-claims"  # the namespace of Claim actors, each named after its node
+
+# Without this, Ray hides every device from a task that asks for none.
+SEE_DEVICES = {"env_vars": {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}}
+
+
+class Claim:
+    """Marks a node as one tuner's. Ray ends the actor when that tuner dies."""
+
+    def __init__(self, signed: str) -> None:
+        self._signed = signed
+        self._locks = ExitStack()
+
+    def holder(self) -> str:
+        return self._signed
+
+    def lock(self, kind: DeviceKind, count: int) -> str:
+        """Also keeps off tuners that do not use Ray. Returns why not, if it cannot."""
+        try:
+            self._locks.enter_context(lock_devices(kind, count, self._signed))
+        except SetupError as error:
+            return str(error)
+        return ""
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Leaves Ray as it was found, since a trainer sets up its workers only in its own init."""
+    check_head(address)
+    if ray.is_initialized():
+        yield
+        return
+    try:
+        ray.init(address=address, log_to_driver=False, configure_logging=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        ray.shutdown()
+        reason = " ".join(str(error).split())
+        raise SetupError(f"Ray could not connect to {address}: {reason}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def gather(calls: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+    """Each call's result, or the exception that stands for it."""
+    ready, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
+    answered = set(ready)
+    results = {}
+    for key, call in calls.items():
+        try:
+            late = TimeoutError(f"no answer within {seconds:.0f} s")
+            results[key] = ray.get(call) if call in answered else late
+        except RayError as error:
+            results[key] = error
+    return results
+
+
+def read_nodes() -> list[RayNode]:
+    free = available_resources_per_node()
+    holders = _holders()
+    return [
+        RayNode(
+            id=node["NodeID"],
+            host=node["NodeManagerHostname"],
+            address=node["NodeManagerAddress"],
+            port=node["NodeManagerPort"],
+            alive=node["Alive"],
+            total=node["Resources"],
+            free=free.get(node["NodeID"], {}),
+            labels=node["Labels"],
+            holder=holders.get(node["NodeID"], ""),
+        )
+        for node in ray.nodes()
+    ]
+
+
+def ask_nodes(nodes: Sequence[RayNode], settings: Settings) -> list[RayNode]:
+    """Adds what each usable node says of its devices and RAM, where it answers."""
+    try:
+        usable = usable_nodes(nodes, settings)
+    except InputError:
+        return list(nodes)  # the caller meets the same error
+    kinds = {node.id: settings.device or KINDS[node.resource] for node in usable}
+    look = ray.remote(num_cpus=0, max_retries=0, runtime_env=SEE_DEVICES)(_look)
+    calls = {
+        node.id: look.options(scheduling_strategy=on_node(node.id)).remote(kinds[node.id])
+        for node in usable
+        if node.host != socket.gethostname()
+    }
+    look_here = cache(_look)
+    reports = {node: look_here(kind) for node, kind in kinds.items() if node not in calls}
+    reports |= gather(calls, ANSWER_SECONDS)
+    return [
+        replace(node, found=report[0], ram_gib=report[1])
+        if isinstance(report := reports.get(node.id), tuple)
+        else node
+        for node in nodes
+    ]
+
+
+def _look(kind: DeviceKind) -> tuple[Found | None, float]:
+    ram_gib = detect("cpu").memory_gib
+    try:
+        return detect(kind), ram_gib
+    except SetupError:
+        return None, ram_gib
+
+
+def _holders() -> dict[str, str]:
+    calls = {}
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    for actor in actors:
+        if actor["namespace"] == CLAIMS:
+            with suppress(ValueError):  # it has just ended
+                calls[actor["name"]] = ray.get_actor(actor["name"], CLAIMS).holder.remote()
+    holders = gather(calls, 5.0)
+    return {node: holder for node, holder in holders.items() if isinstance(holder, str)}

@@ -1,0 +1,205 @@
+"""Workers on reserved devices: one actor on each node, which keeps that node's pool."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from autotune.core.launcher import RankError
+from autotune.launchers.local.locks import VISIBLE_DEVICES
+from autotune.launchers.local.pool import Pool, Reply, threads_for_each
+from autotune.launchers.ray.cluster import ANSWER_SECONDS, START_SECONDS, gather
+from autotune.launchers.ray.nodes import KINDS, RayNode
+from autotune.launchers.ray.pinning import NODE_ID
+from autotune.launchers.ray.vacancy import bundle
+from autotune.launchers.running import free_port, run_pickled
+from autotune.trials.failures import classify
+
+
+class Host(Pool):
+    def prepare(self, node: RayNode, folder: Path, import_path: Sequence[str]) -> tuple[str, int]:
+        """Returns the node that this really is, and the threads for each of its ranks."""
+        context = ray.get_runtime_context()
+        devices = context.get_accelerator_ids()[node.resource]
+        os.environ[VISIBLE_DEVICES[KINDS[node.resource]]] = ",".join(sorted(devices))
+        # Gloo goes by the host name, which often resolves to a loopback address.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == node.address for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        _enter(folder)
+        self._import_path = import_path
+        self._cpu_threads = threads_for_each(len(devices))
+        return context.get_node_id(), self._cpu_threads
+
+    def free_port(self) -> int:
+        return free_port()
+
+
+class Hosts:
+    """The Workers of some nodes. Slots count through the nodes in the order of `arrange`."""
+
+    def __init__(self, nodes: Mapping[str, RayNode], shares: Mapping[str, int]) -> None:
+        self.shares = dict(shares)  # devices on each node
+        self.bundles = {node: bundle(nodes[node], share) for node, share in shares.items()}
+        self.threads: dict[str, int] = {}
+        self.slots: list[tuple[str, int]] = []  # each slot's node, and its index there
+        self._nodes = nodes
+        self._actors: dict[str, Any] = {}
+        self._group: PlacementGroup | None = None
+        self._busy: set[int] = set()
+        self._lost: dict[str, RankError] = {}
+
+    def reserve(self) -> None:
+        self._group = ray.util.placement_group(
+            list(self.bundles.values()),
+            bundle_label_selector=[{NODE_ID: node} for node in self.bundles],
+        )
+        if not self._group.wait(ANSWER_SECONDS):
+            names = ", ".join(self._nodes[node].name for node in self.bundles)
+            raise RankError(
+                "node_lost",
+                f"Ray did not reserve the devices of {names} within {ANSWER_SECONDS:g} s; "
+                "another job has taken them, or a node has gone",
+            )
+        for index, (node, resources) in enumerate(self.bundles.items()):
+            self._actors[node] = (
+                ray.remote(Host)
+                .options(
+                    num_cpus=resources["CPU"],
+                    num_gpus=resources.get("GPU", 0),
+                    resources={"NPU": resources["NPU"]} if "NPU" in resources else None,
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+                )
+                .remote()
+            )
+        arguments = {node: (self._nodes[node], Path.cwd(), sys.path) for node in self.bundles}
+        for node, (real, threads) in self._call("prepare", arguments, START_SECONDS).items():
+            if real != node:
+                name = self._nodes[node].name
+                raise RankError("broken_setup", f"Ray put the ranks of {name} on node {real}")
+            self.threads[node] = threads
+        if self._lost:
+            raise next(iter(self._lost.values()))
+
+    def arrange(self, nodes: Sequence[str]) -> None:
+        self.slots = [(node, index) for node in nodes for index in range(self.shares[node])]
+
+    def free_port(self, node: str) -> int:
+        """0 if the node is lost, which `poll` then reports."""
+        return int(self._call("free_port", {node: ()}).get(node, 0))
+
+    def start(self, tasks: Mapping[int, bytes]) -> None:
+        self._busy |= tasks.keys()
+        self._call(
+            "start",
+            {
+                node: ({index: tasks[slot] for index, slot in slots.items()},)
+                for node, slots in self._by_node(list(tasks)).items()
+            },
+        )
+
+    def poll(self, seconds: float) -> dict[int, Reply]:
+        busy = self._by_node(sorted(self._busy))
+        replies: dict[int, Reply] = {
+            busy[node][index]: reply
+            for node, found in self._call("poll", dict.fromkeys(busy, (seconds,))).items()
+            for index, reply in found.items()
+        }
+        for node in busy.keys() & self._lost.keys():
+            replies |= dict.fromkeys(busy[node].values(), self._lost[node])
+        self._busy -= replies.keys()
+        return replies
+
+    def stacks(self, slots: Sequence[int]) -> dict[int, str]:
+        asked = self._by_node(slots)
+        logs = self._call("stacks", {node: (list(asked[node]),) for node in asked})
+        return dict.fromkeys(slots, "") | {
+            asked[node][index]: log for node in logs for index, log in logs[node].items()
+        }
+
+    def stop(self, slots: Sequence[int]) -> None:
+        self._busy -= set(slots)
+        self._call("stop", {node: (list(own),) for node, own in self._by_node(slots).items()})
+
+    def forget(self, nodes: Sequence[str]) -> None:
+        """For nodes that are known to be gone, so that nothing waits for them."""
+        for node in nodes:
+            self._lost[node] = RankError("node_lost", f"node {self._nodes[node].name} was lost")
+
+    def is_reserved_on(self, node: RayNode) -> bool:
+        """Ray lists a group's share of a node as resources that end in the group's id."""
+        if not self._group or not node.alive or node.id in self._lost:
+            return False
+        return any(name.endswith(self._group.id.hex()) for name in [*node.total, *node.free])
+
+    def close(self) -> None:
+        try:
+            self._call("close", dict.fromkeys(self._actors, ()))
+        finally:
+            for actor in self._actors.values():
+                ray.kill(actor)
+            if self._group:
+                ray.util.remove_placement_group(self._group)
+
+    def _by_node(self, slots: Sequence[int]) -> dict[str, dict[int, int]]:
+        """For each node, the slot of each of its own indices."""
+        grouped: dict[str, dict[int, int]] = {}
+        for slot in slots:
+            node, index = self.slots[slot]
+            grouped.setdefault(node, {})[index] = slot
+        return grouped
+
+    def _call(
+        self,
+        method: str,
+        arguments: Mapping[str, tuple[Any, ...]],
+        seconds: float = ANSWER_SECONDS,
+    ) -> dict[str, Any]:
+        """Results from the nodes that answer. The others are lost from then on."""
+        calls = {
+            node: getattr(self._actors[node], method).remote(*values)
+            for node, values in arguments.items()
+            if node not in self._lost
+        }
+        results = gather(calls, seconds)
+        for node, result in results.items():
+            if isinstance(result, Exception):
+                self._lost[node] = node_failure(self._nodes[node], result)
+        return {node: result for node, result in results.items() if node not in self._lost}
+
+
+def run_here(
+    task: bytes, deadline_seconds: float, folder: Path, import_path: Sequence[str]
+) -> bytes | RankError:
+    """Task and result stay pickled, as only the worker has the tuner's import path."""
+    _enter(folder)
+    try:
+        with closing(Pool(import_path=import_path)) as pool:
+            return run_pickled(pool, [task], deadline_seconds)[0]
+    except RankError as error:
+        return error
+
+
+def _enter(folder: Path) -> None:
+    """Lets relative paths in the user's config mean the same on every node."""
+    with suppress(OSError):
+        os.chdir(folder)
+
+
+def node_failure(node: RayNode, error: Exception) -> RankError:
+    """Our actors run none of a plan's code, so only a lack of RAM can be the plan's fault."""
+    text = f"{type(error).__name__}: {error}"
+    failure = classify(text)
+    if failure.status == "broken_setup":
+        advice = "every node needs autotune installed, in the Python that runs Ray"
+        return RankError("broken_setup", f"on {node.name}, {failure.reason}; {advice}", text)
+    if failure.status == "host_oom":
+        return RankError("host_oom", f"on {node.name}, {failure.reason}", text)
+    return RankError("node_lost", f"node {node.name} was lost", text)

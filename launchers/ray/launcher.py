@@ -1,0 +1,85 @@
+"""Ranks on the nodes of the user's Ray cluster.
+
+Ray is imported and joined only inside a claim, or for the length of one call.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+from autotune.core.launcher import Rank, RankError
+from autotune.core.plan import Placement
+from autotune.core.settings import Settings
+from autotune.launchers.local.locks import signature
+from autotune.launchers.ray.nodes import RayNode, build_topology
+from autotune.launchers.ray.survey import survey
+from autotune.launchers.ray.vacancy import Vacancy
+
+if TYPE_CHECKING:
+    from autotune.launchers.ray.lease import Lease
+
+T = TypeVar("T")
+
+_FRESH_SECONDS = 3.0  # start-up binds several stored plans on one reading
+
+
+class RayLauncher:
+    def __init__(self, address: str, settings: Settings, nodes: Sequence[RayNode]) -> None:
+        self.address = address
+        self.topology = build_topology(nodes, settings)
+        self._vacancy = Vacancy(self.topology, settings, nodes)
+        self._reading = (time.monotonic(), nodes)
+        self._lease: Lease | None = None
+
+    @contextmanager
+    def claim(self, devices: int, holder: str) -> Iterator[None]:
+        with self._joined() as lease:
+            lease.claim(devices, signature(holder))
+            yield
+
+    def bind(self, placement: Placement, devices: int) -> Placement:
+        if self._lease:
+            return self._lease.bind(placement, devices)
+        if time.monotonic() - self._reading[0] > _FRESH_SECONDS:
+            nodes = survey(self.address)
+            self._reading = (time.monotonic(), nodes)
+        return self._vacancy.bind(self._reading[1], placement, devices)
+
+    def run_ranks(
+        self, task: Callable[[Rank], T], placement: Placement, ranks: int, deadline_seconds: float
+    ) -> list[T]:
+        with self._joined() as lease:
+            return lease.run_ranks(task, placement, ranks, deadline_seconds)
+
+    def run_alone(
+        self, tasks: Sequence[Callable[[Rank], T]], deadline_seconds: float
+    ) -> list[T | RankError]:
+        with self._joined() as lease:
+            return lease.run_alone(tasks, deadline_seconds)
+
+    def run_on_nodes(
+        self, task: Callable[[], T], nodes: Sequence[str], deadline_seconds: float
+    ) -> list[T]:
+        with self._joined() as lease:
+            return lease.run_on_nodes(task, nodes, deadline_seconds)
+
+    def release(self) -> None:
+        if self._lease:
+            self._lease.release()
+
+    @contextmanager
+    def _joined(self) -> Iterator["Lease"]:
+        if self._lease:
+            yield self._lease
+            return
+        from autotune.launchers.ray.cluster import connected
+        from autotune.launchers.ray.lease import Lease
+
+        with connected(self.address):
+            lease = self._lease = Lease(self.address, self.topology, self._vacancy)
+            try:
+                yield lease
+            finally:
+                self._lease = None
+                lease.close()

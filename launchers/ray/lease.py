@@ -1,0 +1,233 @@
+"""All that one tuner holds on a Ray cluster while it is joined, and the work done with it."""
+
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import ray
+
+from autotune.core.errors import PlacementError, SetupError
+from autotune.core.launcher import Rank, RankError
+from autotune.core.plan import Placement
+from autotune.core.topology import Topology
+from autotune.launchers.ray import cluster
+from autotune.launchers.ray.address import check_head
+from autotune.launchers.ray.claims import Claims
+from autotune.launchers.ray.hosts import Hosts, node_failure, run_here
+from autotune.launchers.ray.nodes import RayNode
+from autotune.launchers.ray.vacancy import Vacancy, shortage, silent
+from autotune.launchers.running import CALLS_PER_WORKER, run_each, run_together
+
+T = TypeVar("T")
+
+_SETTLE_SECONDS = 10.0  # Ray reports freed devices a little late
+_SETTLE_POLL_SECONDS = 0.1
+
+
+class Lease:
+    def __init__(self, address: str, topology: Topology, vacancy: Vacancy) -> None:
+        self._address = address
+        self._topology = topology
+        self._vacancy = vacancy
+        self._nodes: dict[str, RayNode] = {}
+        self._claims: Claims | None = None
+        self._claimed_devices = 1
+        self._bound: dict[tuple[Placement, int], Placement] = {}
+        self._hosts: Hosts | None = None
+        self._calls = 0
+
+    def claim(self, devices: int, signed: str) -> None:
+        self._claims = Claims(self._topology.device.kind, signed)
+        self._claimed_devices = devices
+        self.bind(Placement(), devices)
+
+    def bind(self, placement: Placement, devices: int) -> Placement:
+        """Keeps to the nodes that the shape last had, then to those already claimed."""
+        key = (placement.shape(), devices)
+        if not placement.nodes:
+            placement = self._bound.get(key, placement)
+        held = self._claims.actors.keys() if self._claims else set()
+        refused: dict[str, str] = {}
+        while True:
+            nodes = self._settled_nodes()
+            try:
+                bound = self._vacancy.bind(nodes, placement, devices, among=held)
+            except PlacementError:
+                wanted = placement if key[0].racks else Placement()
+                bound = self._vacancy.bind(nodes, wanted, devices, refused=refused)
+            chosen = [self._nodes[node] for node in bound.nodes]
+            if not self._claims or not (lost := self._claims.take(chosen)):
+                self._bound[key] = bound
+                return bound
+            refused |= lost
+
+    def run_ranks(
+        self, task: Callable[[Rank], T], placement: Placement, ranks: int, deadline_seconds: float
+    ) -> list[T]:
+        nodes = placement.nodes or self.bind(placement, ranks).nodes
+        with self._warm_hosts(nodes, ranks) as hosts:
+            master = (self._nodes[nodes[0]].address, hosts.free_port(nodes[0]))
+            tasks = [
+                partial(task, self._rank(hosts, index, ranks, index, *master))
+                for index in range(ranks)
+            ]
+            return run_together(hosts, tasks, deadline_seconds)
+
+    def run_alone(
+        self, tasks: Sequence[Callable[[Rank], T]], deadline_seconds: float
+    ) -> list[T | RankError]:
+        results = self._run_alone_once(tasks, deadline_seconds)
+        lost = [
+            number
+            for number, result in enumerate(results)
+            if isinstance(result, RankError) and result.status == "node_lost"
+        ]
+        if lost:
+            self.release()
+            again = self._run_alone_once([tasks[number] for number in lost], deadline_seconds)
+            for number, result in zip(lost, again, strict=True):
+                results[number] = result
+        return results
+
+    def run_on_nodes(
+        self, task: Callable[[], T], nodes: Sequence[str], deadline_seconds: float
+    ) -> list[T]:
+        self._read_nodes()
+        self._check_answering(nodes)
+        run = ray.remote(num_cpus=0, max_retries=0, runtime_env=cluster.SEE_DEVICES)(run_here)
+        arguments = (pickle.dumps(task), deadline_seconds, Path.cwd(), sys.path)
+        calls = {
+            node: run.options(scheduling_strategy=cluster.on_node(node)).remote(*arguments)
+            for node in nodes
+        }
+        replies = cluster.gather(calls, deadline_seconds + cluster.START_SECONDS)
+        for node, reply in replies.items():
+            if isinstance(reply, RankError):
+                reason = f"on {self._nodes[node].name}: {reply.reason}"
+                raise RankError(reply.status, reason, reply.log_tail)
+            if isinstance(reply, Exception):
+                raise node_failure(self._nodes[node], reply)
+        return [pickle.loads(replies[node]) for node in nodes]
+
+    def release(self) -> None:
+        """Returns once Ray shows the devices as free, since a trainer counts them at once."""
+        hosts, self._hosts, self._calls = self._hosts, None, 0
+        if not hosts:
+            return
+        check_head(self._address)
+        hosts.close()
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while time.monotonic() < deadline and any(
+            hosts.is_reserved_on(node) for node in cluster.read_nodes()
+        ):
+            time.sleep(_SETTLE_POLL_SECONDS)
+
+    def close(self) -> None:
+        # Without a head there is nothing left to free, and Ray's calls would block.
+        with suppress(SetupError):
+            check_head(self._address)
+            try:
+                self.release()
+            finally:
+                if self._claims:
+                    self._claims.end_actors()
+        if self._claims:
+            self._claims.unlock()
+
+    def _run_alone_once(
+        self, tasks: Sequence[Callable[[Rank], T]], deadline_seconds: float
+    ) -> list[T | RankError]:
+        devices = self._claimed_devices
+        nodes = self.bind(Placement(), devices).nodes
+
+        def in_slot(hosts: Hosts, number: int, slot: int) -> Callable[[], T]:
+            port = hosts.free_port(hosts.slots[slot][0])
+            return partial(tasks[number], self._rank(hosts, 0, 1, slot, "127.0.0.1", port))
+
+        try:
+            with self._warm_hosts(nodes, devices) as hosts:
+                tasks_for = partial(in_slot, hosts)
+                return run_each(hosts, devices, tasks_for, len(tasks), deadline_seconds)
+        except RankError as error:
+            return [error] * len(tasks)
+
+    @contextmanager
+    def _warm_hosts(self, nodes: Sequence[str], ranks: int) -> Iterator[Hosts]:
+        per_node = self._topology.devices_per_node
+        if ranks > len(nodes) * per_node:
+            raise PlacementError(
+                f"{ranks} ranks do not fit on {len(nodes)} node(s) of {per_node} device(s); "
+                "bind the placement for as many devices"
+            )
+        starts = range(0, ranks, per_node)
+        shares = {node: min(per_node, ranks - r) for node, r in zip(nodes, starts, strict=False)}
+        if self._hosts and (self._hosts.shares != shares or self._calls >= CALLS_PER_WORKER):
+            self.release()
+        self._calls += 1
+        try:
+            self._read_nodes()
+            self._check_answering(list(shares))
+            if not self._hosts:
+                self._hosts = Hosts(self._nodes, shares)
+                self._hosts.reserve()
+            self._hosts.arrange(list(shares))
+            try:
+                yield self._hosts
+            except RankError:
+                # The peers of a lost node see only a broken connection, or nothing at all.
+                self._check_answering(list(shares))
+                raise
+        except BaseException:
+            self.release()
+            raise
+
+    def _check_answering(self, nodes: Sequence[str]) -> None:
+        if unknown := [node for node in nodes if node not in self._nodes]:
+            raise RankError("node_lost", f"the Ray cluster has no node {unknown[0]}")
+        used = [self._nodes[node] for node in nodes]
+        if lost := [node for node in used if not node.alive] or silent(used):
+            if self._hosts:
+                self._hosts.forget([node.id for node in lost])
+            names = ", ".join(node.name for node in lost)
+            raise RankError("node_lost", f"node {names} was lost")
+
+    def _rank(
+        self, hosts: Hosts, index: int, world: int, slot: int, address: str, port: int
+    ) -> Rank:
+        node, device_index = hosts.slots[slot]
+        return Rank(
+            index, world, self._topology.device.kind, device_index, address, port,
+            node, self._topology.memory_cap_gib, hosts.threads[node],
+        )  # fmt: skip
+
+    def _read_nodes(self) -> list[RayNode]:
+        """As they would be if we held nothing."""
+        check_head(self._address)
+        nodes = []
+        for node in cluster.read_nodes():
+            if self._claims and node.holder == self._claims.signed:
+                node = replace(node, holder="")
+            if self._hosts and (ours := self._hosts.bundles.get(node.id)):
+                free = {name: node.free.get(name, 0) + count for name, count in ours.items()}
+                node = replace(node, free=node.free | free)
+            nodes.append(node)
+        self._nodes = {node.id: node for node in nodes}
+        return nodes
+
+    def _settled_nodes(self) -> list[RayNode]:
+        """Waits a little for claimed nodes, which a trainer's trial may only just have left."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        needed = min(self._claimed_devices, self._topology.devices_per_node)
+        while True:
+            nodes = self._read_nodes()
+            held = [node for node in nodes if self._claims and node.id in self._claims.actors]
+            busy = [node for node in held if node.alive and shortage(node, needed)]
+            if time.monotonic() > deadline or len(silent(busy)) == len(busy):
+                return nodes
+            time.sleep(_SETTLE_POLL_SECONDS)
