@@ -60,7 +60,10 @@ def connected(address: str) -> Iterator[None]:
     except (ConnectionError, RuntimeError, ValueError) as error:
         ray.shutdown()
         reason = " ".join(str(error).split())
-        raise SetupError(f"Ray could not connect to {address}: {reason}") from error
+        raise SetupError(
+            f"cannot join the Ray cluster at {address}: {reason.rstrip('.')}. "
+            "autotune must run on one of its nodes, with the same Ray and Python versions"
+        ) from error
     try:
         yield
     finally:

@@ -24,6 +24,8 @@ def survey(address: str, settings: Settings | None = None) -> list[RayNode]:
     try:
         return run_apart(partial(_read, address, settings), SURVEY_SECONDS)
     except RankError as error:
+        if error.status == "broken_setup":
+            raise SetupError(error.reason) from error
         reason = f"no answer in {SURVEY_SECONDS:g} s" if error.status == "hang" else error.reason
         raise SetupError(
             f"cannot read the Ray cluster at {address}: {reason.rstrip('.')}. Run autotune on one "
