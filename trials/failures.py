@@ -35,6 +35,7 @@ _MEMORY: dict[Status, re.Pattern[str]] = {
 _NODE_LOST = re.compile(
     r"NodeDiedError|node (?:has died|was terminated|it was running on was dead)"
     r"|The node with node id: .* has been marked dead"
+    r"|PlacementError: node .* (?:has left|did not have)"
 )
 _COMMUNICATION = re.compile(
     r"HCCL function error|Watchdog caught collective operation timeout|\bEI000[26]\b"
@@ -51,7 +52,7 @@ _CONSEQUENCE = re.compile(
 _BROKEN_SETUP = re.compile(
     r"^(?:\w+\.)*(?:ModuleNotFoundError|ImportError|FileNotFoundError|NotADirectoryError"
     r"|PermissionError|SyntaxError|RuntimeEnvSetupError|HFValidationError|MissingConfigException"
-    r"|ConfigCompositionException)\b"
+    r"|ConfigCompositionException|PlacementError)\b"
     r"|cannot open shared object file|No space left on device|Disk quota exceeded"
     r"|The key: \S+ is missing|Could not find any running Ray instance|Version mismatch"
     r"|Can't load (?:tokenizer|the configuration)|does not appear to have a file named"

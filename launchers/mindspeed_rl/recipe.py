@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from autotune.config.keys import Keys
 from autotune.core.job import Config
 from autotune.core.model import ModelShape
 from autotune.core.plan import Part
+from autotune.launchers.mindspeed_rl.checkout import Checkout
+from autotune.launchers.mindspeed_rl.checkpoint import TRACKER
 from autotune.launchers.mindspeed_rl.model import read_model
 from autotune.launchers.mindspeed_rl.sections import Sections
 from autotune.launchers.mindspeed_rl.workload import read_workload
@@ -12,14 +15,15 @@ from autotune.launchers.mindspeed_rl.written_plan import read_plan
 
 
 class Recipe:
-    """`shape` stands in for the model's keys. Relative paths start at `folder`."""
+    """`shape` stands in for the model's keys."""
 
     def __init__(
-        self, config: Config, shape: ModelShape | None = None, folder: Path = Path()
+        self, config: Config, shape: ModelShape | None = None, checkout: Checkout | None = None
     ) -> None:
         self.config = config
+        self.checkout = checkout
         self.sections = sections = Sections(config)
-        self.folder = folder.absolute()
+        self.folder = self._working_folder()
         self.models = {part: self._model(part, shape) for part in sections.roles}
         self.model = self.models["train"]
         self.model_name = sections.model_name() or (config.path.stem if config.path else "model")
@@ -32,6 +36,19 @@ class Recipe:
     def tokenizer(self, part: Part = "train") -> Path:
         """The Hugging Face folder, which also holds the config that vLLM reads."""
         return self.folder / self.sections.megatron(part).text("tokenizer_name_or_path", "unset")
+
+    def path(self, keys: Keys, key: str) -> Path | None:
+        text = keys.text(key, "")
+        return (self.folder / text).resolve() if text else None
+
+    def _working_folder(self) -> Path:
+        """Where relative paths start: here, unless they only make sense in the checkout."""
+        signs = (("load", TRACKER), ("tokenizer_name_or_path", "config.json"))
+        files = [Path(self.sections.actor.text(key, "unset"), name) for key, name in signs]
+        here = any(not file.is_absolute() and file.exists() for file in files)
+        if here or self.config.command or not self.checkout:
+            return Path.cwd()
+        return self.checkout.root
 
     def _model(self, part: Part, shape: ModelShape | None) -> ModelShape:
         if shape is None:

@@ -1,0 +1,258 @@
+"""MindSpeed-RL's own rules for a plan. The planner holds those that any Megatron trainer has."""
+
+from math import gcd
+
+from autotune.core.plan import RolloutPlan, TrainPlan
+from autotune.core.problem import Problem
+from autotune.launchers.mindspeed_rl.binding import divisors
+from autotune.launchers.mindspeed_rl.recipe import Recipe
+from autotune.launchers.mindspeed_rl.workload import updated_prompts
+
+_GRAPH_MODE_HEADS = (32, 64, 128)
+
+
+def dp_divides_prompts(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    prompts = problem.job.workload.prompts
+    if plan.dp and prompts % plan.dp:
+        return (
+            f"dp={plan.dp} does not divide global_batch_size {prompts}, which counts prompts; "
+            f"raise tp, pp or cp until dp is {divisors(gcd(prompts, problem.job.devices))}"
+        )
+    return None
+
+
+def micro_batch_divides_share(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    """Upstream checks this even when a token budget replaces the micro-batch."""
+    share, uneven = divmod(problem.job.workload.samples, plan.dp or 1)
+    if not uneven and share % plan.micro_batch:
+        return (
+            f"micro_batch_size {plan.micro_batch} does not divide the {share} samples of each "
+            f"of dp={plan.dp} replicas; use {divisors(share, plan.micro_batch)}"
+        )
+    return None
+
+
+def role_micro_batch_divides_share(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    as_written = TrainPlan(dp=plan.dp, micro_batch=plan.forward_micro_batch)
+    return micro_batch_divides_share(recipe, problem, as_written)
+
+
+def filtered_batch_divides(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    workload = problem.job.workload
+    if not workload.untuned.get("filter_groups_enable") or not plan.dp:
+        return None
+    prompts = updated_prompts(recipe.sections)
+    if prompts % plan.dp or prompts // plan.dp * workload.samples_per_prompt % plan.micro_batch:
+        return (
+            f"filter_groups_train_batch_size {prompts} does not split into dp={plan.dp} shares "
+            f"of whole micro-batches of {plan.micro_batch}; lower dp or micro_batch_size"
+        )
+    return None
+
+
+def token_budgets_need_packing(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    if plan.token_budget and not problem.job.workload.kernels.packing:
+        return "use_dynamic_bsz needs use_remove_padding; set that, or turn use_dynamic_bsz off"
+    return None
+
+
+def one_switch_for_budgets(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    if bool(plan.token_budget) != bool(plan.forward_token_budget):
+        return (
+            f"token_budget={plan.token_budget} with forward_token_budget="
+            f"{plan.forward_token_budget}: use_dynamic_bsz turns both on or both off"
+        )
+    return None
+
+
+def separate_actor_has_one_micro_batch(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    if not recipe.sections.integrated and plan.forward_micro_batch != plan.micro_batch:
+        return (
+            f"forward_micro_batch={plan.forward_micro_batch} differs from micro_batch="
+            f"{plan.micro_batch}, but only the integrated worker has a size for forward passes"
+        )
+    return None
+
+
+def dense_layers_fit_first_stage(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    model = problem.job.model
+    dense = model.experts.dense_layers if model.experts else 0
+    layers = model.layers + len(plan.noop_layers)
+    if dense and plan.pp > 1 and dense >= layers // plan.pp:
+        return (
+            f"pp={plan.pp} leaves {layers // plan.pp} of {layers} layers on a stage, which must "
+            f"be more than the {dense} dense layers; use pp up to {max(1, layers // (dense + 1))}"
+        )
+    return None
+
+
+def virtual_stages_need_fixed_batches(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    if plan.vpp > 1 and (plan.token_budget or plan.forward_token_budget):
+        return (
+            f"{plan.vpp} virtual stages need a multiple of pp={plan.pp} micro-batches, which "
+            "use_dynamic_bsz cannot promise; turn one of them off"
+        )
+    return None
+
+
+def recompute_is_even_over_virtual_stages(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    if plan.recompute_layers % plan.vpp:
+        return (
+            f"recompute_layers={plan.recompute_layers} is counted in each of {plan.vpp} virtual "
+            f"stages; use a multiple of {plan.vpp}"
+        )
+    return None
+
+
+def cp_divides_seq_length(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    if plan.cp > 1 and (length := recipe.sections.actor.integer("seq_length", 0)) % (2 * plan.cp):
+        return (
+            f"2 x cp = {2 * plan.cp} does not divide seq_length {length}; "
+            f"lower cp, or make seq_length a multiple of {2 * plan.cp}"
+        )
+    return None
+
+
+def cp_excludes_kv_cache_and_alibi(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    keys = recipe.sections.actor
+    if plan.cp > 1 and (
+        keys.flag("use_kv_cache") or keys.text("position_embedding_type", "") == "alibi"
+    ):
+        return f"cp={plan.cp} works with neither use_kv_cache nor ALiBi; use cp=1"
+    return None
+
+
+def experts_span_tp(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    if problem.job.model.experts and not plan.ep_spans_tp:
+        return (
+            f"without moe_tp_extend_ep, experts at tp={plan.tp} and ep={plan.ep} are not "
+            "resharded for vLLM; set it, and convert the weights with --moe-tp-extend-ep"
+        )
+    return None
+
+
+def swapping_needs_distributed_optimizer(
+    recipe: Recipe, problem: Problem, plan: TrainPlan
+) -> str | None:
+    if problem.job.workload.kernels.swap_optimizer and not plan.zero_stage:
+        return "swap_optimizer needs use_distributed_optimizer; set that, or stop swapping"
+    return None
+
+
+def rollout_dp_divides_prompts(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
+    prompts, devices = problem.job.workload.prompts, problem.job.devices
+    if plan.dp and prompts % plan.dp:
+        return (
+            f"rollout tp={plan.tp} makes {plan.dp} groups, which do not divide global_batch_size "
+            f"{prompts}; use a rollout tp that is a multiple of {devices // gcd(prompts, devices)}"
+        )
+    return None
+
+
+def rollout_tp_divides_kv_heads(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
+    """vLLM could repeat KV heads, but upstream's weight loader cannot."""
+    model = problem.job.model
+    if not model.latent_attention and model.kv_heads % plan.tp:
+        return (
+            f"rollout tp={plan.tp} does not divide {model.kv_heads} KV heads, which resharding "
+            f"cannot repeat; use {divisors(model.kv_heads)}"
+        )
+    return None
+
+
+def graph_mode_has_whole_head_blocks(
+    recipe: Recipe, problem: Problem, plan: RolloutPlan
+) -> str | None:
+    model, graph = problem.job.model, problem.job.workload.untuned.get("torchair_graph")
+    if graph and model.latent_attention and model.heads / plan.tp not in _GRAPH_MODE_HEADS:
+        return (
+            f"rollout tp={plan.tp} leaves {model.heads / plan.tp:g} heads on a rank, but "
+            "torchair_graph needs 32, 64 or 128; change rollout tp"
+        )
+    return None
+
+
+def rollout_ep_counts_groups(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
+    if plan.ep != plan.engine_dp:
+        return (
+            f"rollout ep={plan.ep} differs from engine_dp={plan.engine_dp}, but "
+            "infer_expert_parallel_size sets both"
+        )
+    return None
+
+
+def rollout_ranks_divide_experts(
+    recipe: Recipe, problem: Problem, plan: RolloutPlan
+) -> str | None:
+    experts = problem.job.model.experts
+    if experts and experts.count % plan.engine_ranks:
+        return (
+            f"rollout tp={plan.tp} x ep={plan.ep} = {plan.engine_ranks} ranks do not divide "
+            f"{experts.count} experts; make it {divisors(gcd(experts.count, problem.job.devices))}"
+        )
+    return None
+
+
+def rollout_spreads_experts(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
+    if problem.job.model.experts and not (plan.expert_parallel and plan.engine_ranks > 1):
+        return (
+            f"with enable_expert_parallel {str(plan.expert_parallel).lower()} and rollout "
+            f"tp x ep = {plan.engine_ranks}, vLLM's experts stay unfilled with no error; "
+            "set enable_expert_parallel, and make tp x ep more than 1"
+        )
+    return None
+
+
+def expert_map_keeps_its_ranks(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
+    ranks = recipe.plan.rollout.engine_ranks
+    if problem.job.workload.untuned.get("expert_map") and plan.engine_ranks != ranks:
+        return (
+            f"expert_map_path is made for {ranks} ranks, not rollout tp x ep = "
+            f"{plan.engine_ranks}; keep {ranks}, or make a new map"
+        )
+    return None
+
+
+def tp_sizes_nest(
+    recipe: Recipe, problem: Problem, train: TrainPlan, rollout: RolloutPlan
+) -> str | None:
+    if max(train.tp, rollout.tp) % min(train.tp, rollout.tp):
+        return (
+            f"neither of tp={train.tp} and rollout tp={rollout.tp} divides the other, so weights "
+            f"cannot be resharded; use rollout tp {divisors(train.tp)}"
+        )
+    return None
+
+
+def rollout_tp_divides_stage(
+    recipe: Recipe, problem: Problem, train: TrainPlan, rollout: RolloutPlan
+) -> str | None:
+    ranks = problem.job.devices // train.pp
+    if rollout.tp > train.tp and ranks % rollout.tp:
+        return (
+            f"rollout tp={rollout.tp} does not divide the {ranks} ranks of one of pp={train.pp} "
+            f"stages; use rollout tp {divisors(ranks, rollout.tp)}, or lower pp"
+        )
+    return None
+
+
+def expert_spread_only_grows(
+    recipe: Recipe, problem: Problem, train: TrainPlan, rollout: RolloutPlan
+) -> str | None:
+    if problem.job.model.experts and rollout.engine_ranks % train.expert_shards:
+        return (
+            f"training spreads experts over {train.expert_shards} ranks, which does not divide "
+            f"rollout tp x ep = {rollout.engine_ranks}; raise infer_expert_parallel_size until "
+            "it does, or lower ep"
+        )
+    return None

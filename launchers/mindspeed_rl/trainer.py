@@ -1,0 +1,39 @@
+"""MindSpeed-RL as a trainer, from an unmodified checkout."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from autotune.core.job import Config
+from autotune.launchers.mindspeed_rl.checkout import enclosing_checkout, read_arguments
+
+if TYPE_CHECKING:
+    from autotune.core.trainer import Trainer
+
+
+def recognises(config: Config) -> bool:
+    sections = (config.values.get(name) for name in ("megatron_training", "actor_config"))
+    if any(isinstance(section, Mapping) and "stage" in section for section in sections):
+        return True
+    return enclosing_checkout(config.path) is not None
+
+
+def open_trainer(config: Config) -> "Trainer":
+    from autotune.launchers.mindspeed_rl.adapter import MindSpeedRl
+
+    return MindSpeedRl(config)
+
+
+def writes(key: str) -> bool:
+    from autotune.launchers.mindspeed_rl import overrides
+
+    return overrides.writes(key)
+
+
+def read_command(command: Sequence[str]) -> tuple[dict[str, Any], tuple[str, ...]] | None:
+    """The config and overrides of `python cli/train_grpo.py --config-name NAME ...`."""
+    from autotune.config.load import load_config
+
+    if found := read_arguments(command):
+        path, overrides = found
+        return load_config([str(path), *overrides]).values, overrides
+    return None
