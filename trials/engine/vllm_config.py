@@ -37,7 +37,7 @@ def weight_name(model: ModelShape, name: str) -> str:
     return name
 
 
-def write_model_config(model: ModelShape, folder: Path) -> None:
+def write_model_config(model: ModelShape, max_model_len: int, folder: Path) -> None:
     """A config.json is all that vLLM needs to build a model whose weights come later."""
     config: dict[str, Any] = {
         "architectures": [architecture(model)],
@@ -49,7 +49,7 @@ def write_model_config(model: ModelShape, folder: Path) -> None:
         "num_key_value_heads": model.kv_heads,
         "head_dim": model.head_dim,
         "vocab_size": model.vocab,
-        "max_position_embeddings": model.max_positions,
+        "max_position_embeddings": max_model_len,  # sizes the RoPE table, and nothing else
         "tie_word_embeddings": model.tied_embeddings,
         "attention_bias": model.qkv_bias,
         "rope_theta": model.rope_theta,
@@ -104,7 +104,9 @@ def environment(rank: Rank, scratch: Path) -> dict[str, str]:
         "VLLM_CACHE_ROOT": str(scratch),
         "VLLM_RPC_BASE_PATH": "@autotune",  # abstract sockets, which leave no files
         "VLLM_HOST_IP": _own_address(rank),
-        "VLLM_ASCEND_ENABLE_NZ": "0",  # weights in that format cannot be updated
+        # Weights that were repacked in these two ways would ignore updates.
+        "VLLM_ASCEND_ENABLE_NZ": "0",
+        "VLLM_CPU_MOE_PREPACK": "0",
     }
 
 

@@ -4,11 +4,11 @@ vLLM reads its environment on import, so it is imported only once an engine star
 """
 
 import gc
-import inspect
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -17,6 +17,7 @@ from typing import Any
 import numpy
 import torch
 
+from autotune.core.errors import SetupError
 from autotune.core.launcher import RankError
 from autotune.trials.engine import vllm_config
 from autotune.trials.engine.rollout import KvCacheTooSmall, RolloutSpec, Tokens
@@ -85,6 +86,7 @@ class VllmRollout:
             return
         from vllm.distributed import parallel_state
 
+        self._llm.collective_rpc(_free_tensors)
         self._llm.llm_engine.model_executor.shutdown()
         del self._llm
         parallel_state.destroy_model_parallel()
@@ -123,15 +125,15 @@ def _start(spec: RolloutSpec, scratch: Path) -> Any:
     from vllm import LLM
 
     _import_model_here(vllm_config.architecture(spec.model))
-    vllm_config.write_model_config(spec.model, scratch)
+    vllm_config.write_model_config(spec.model, spec.max_model_len, scratch)
     arguments = vllm_config.engine_arguments(spec.model, spec.plan, spec.max_model_len)
     budget_bytes = int(spec.plan.gpu_memory_utilization * spec.capacity_bytes)
     with ExitStack() as stack:
         if spec.rank.device == "cpu":
-            from autotune.trials.engine.vllm_cpu import SharingWorker, keeping_external_launcher
+            from autotune.trials.engine import vllm_cpu
 
-            stack.enter_context(keeping_external_launcher())
-            arguments["worker_cls"] = f"{SharingWorker.__module__}.{SharingWorker.__name__}"
+            stack.enter_context(vllm_cpu.keeping_external_launcher())
+            arguments["worker_cls"] = f"{vllm_cpu.__name__}.PlannedCpuWorker"
             arguments["kv_cache_memory_bytes"] = budget_bytes  # or it claims a share of all RAM
             arguments["additional_config"] = {
                 "budget_bytes": budget_bytes,
@@ -158,7 +160,7 @@ def _import_model_here(architecture: str) -> None:
 
 @contextmanager
 def _start_up_failures() -> Iterator[None]:
-    """vLLM raises ValueError for all that it refuses, so only the words tell the kinds apart."""
+    """vLLM has no exceptions of its own for these, so only the words tell the kinds apart."""
     try:
         yield
     except ValueError as error:
@@ -166,16 +168,33 @@ def _start_up_failures() -> Iterator[None]:
         if any(words in reason for words in _KV_SHORTAGES):
             raise KvCacheTooSmall(reason) from error
         raise RankError("oom" if "Free memory" in reason else "refused", reason) from error
+    except AssertionError as error:
+        if "Expandable segments" not in str(error):
+            raise
+        raise SetupError(
+            "this vLLM cannot sleep with expandable_segments:True; take it out of "
+            "PYTORCH_CUDA_ALLOC_CONF or PYTORCH_NPU_ALLOC_CONF"
+        ) from error
 
 
 def _load_weights(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-    runner = worker.model_runner
-    if "weights_iterator" in inspect.signature(runner.reload_weights).parameters:
+    if hasattr(worker, "reload_weights") and find_spec("vllm.model_executor.model_loader.reload"):
         # This repacks weights for the kernels, and holds a layer's tensors until it has them all.
         worker.reload_weights(weights_iterator=((name, each.clone()) for name, each in tensors))
         return
     model = worker.get_model()
-    for layer in model.modules():
-        if hasattr(layer, "w13_weight"):  # vllm-ascend 0.11 replaces these, losing their loader
-            layer.w13_weight.weight_loader = layer.w2_weight.weight_loader = layer.weight_loader
+    layers = [layer for layer in model.modules() if hasattr(layer, "w13_weight")]
+    experts = [(layer, each) for layer in layers for each in (layer.w13_weight, layer.w2_weight)]
+    for layer, weight in experts:
+        weight.weight_loader = layer.weight_loader  # vllm-ascend replaces these, and loses it
     model.load_weights(tensors)
+    for _, weight in experts:
+        # Some releases of vllm-ascend wake them as transposed views, for loading.
+        if weight.device.type == "npu" and not weight.is_contiguous():
+            weight.data = weight.data.transpose(1, 2)
+
+
+def _free_tensors(worker: Any) -> None:
+    """Dropping the engine is not enough: vLLM 0.11 keeps every model in a cache of its own."""
+    for tensor in (*worker.get_model().parameters(), *worker.model_runner.kv_caches):
+        tensor.untyped_storage().resize_(0)
