@@ -1,10 +1,13 @@
 """Finds where a job's ranks can run: on the user's Ray cluster, or else on this machine."""
 
+from autotune.core.errors import SetupError
 from autotune.core.launcher import Launcher
 from autotune.core.settings import Settings
+from autotune.core.topology import Topology
 from autotune.launchers.local.launcher import LocalLauncher
-from autotune.launchers.local.machine import local_topology
+from autotune.launchers.local.machine import MAX_CPU_RANKS, local_topology
 from autotune.launchers.ray.address import find_address
+from autotune.trials.devices import detect
 
 
 def open_launcher(settings: Settings, devices: int) -> Launcher:
@@ -19,3 +22,13 @@ def open_launcher(settings: Settings, devices: int) -> Launcher:
         if declared or settings.device != "cpu" or settings.nodes:
             return RayLauncher(address, settings, nodes)
     return LocalLauncher(local_topology(settings, devices))
+
+
+def find_topology(settings: Settings, devices: int | None = None) -> Topology:
+    """For display: a machine with no accelerator shows its CPUs, a rank for each core."""
+    if settings.device is None and not find_address():
+        try:
+            detect()
+        except SetupError:
+            settings = settings.model_copy(update={"device": "cpu"})
+    return open_launcher(settings, devices or min(detect("cpu").count, MAX_CPU_RANKS)).topology

@@ -14,6 +14,7 @@ from autotune.launchers.local.pool import Pool, Reply
 
 T = TypeVar("T")
 
+LOOPBACK = "127.0.0.1"
 CALLS_PER_WORKER = 30  # each trial leaks a few threads and descriptors in torch.distributed
 
 _POLL_SECONDS = 0.2

@@ -38,6 +38,7 @@ class ClusterFile(BaseModel):
     rack_gb_per_second: Figure | None = None
     cross_rack_gb_per_second: Figure | None = None
     host_memory_gib: Figure | None = None
+    found: Any = None  # ignored, so that the output of `topology --json` can be read back
 
     @model_validator(mode="after")
     def _counts_agree(self) -> "ClusterFile":

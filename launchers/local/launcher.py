@@ -10,10 +10,11 @@ from autotune.core.launcher import Rank, RankError
 from autotune.core.plan import Placement
 from autotune.core.topology import Topology
 from autotune.launchers.local.locks import lock_devices, signature
-from autotune.launchers.local.pool import Pool, threads_for_each
+from autotune.launchers.local.pool import Pool, rank_environment, threads_for_each
 from autotune.launchers.placing import bind_or_explain
 from autotune.launchers.running import (
     CALLS_PER_WORKER,
+    LOOPBACK,
     free_port,
     run_apart,
     run_each,
@@ -28,7 +29,7 @@ class LocalLauncher:
         self.topology = topology
         self._claimed = topology.devices
         self._threads = threads_for_each(topology.devices)
-        self._pool = Pool(self._threads)
+        self._pool = Pool(rank_environment(self._threads, LOOPBACK))
         self._calls = 0
         weakref.finalize(self, self._pool.close)
 
@@ -86,6 +87,6 @@ class LocalLauncher:
     def _rank(self, index: int, world: int, slot: int, port: int) -> Rank:
         topology = self.topology
         return Rank(
-            index, world, topology.device.kind, slot, "127.0.0.1", port,
+            index, world, topology.device.kind, slot, LOOPBACK, port,
             topology.nodes[0].id, topology.memory_cap_gib, self._threads,
         )  # fmt: skip

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
+import psutil
+
 from autotune.core.launcher import RankError
 from autotune.trials.devices import detect
 from autotune.trials.failures import classify, without_colour
@@ -30,7 +32,7 @@ _BOOT = (
 
 
 class Worker:
-    def __init__(self, cpu_threads: int, import_path: Sequence[str]) -> None:
+    def __init__(self, environment: Mapping[str, str], import_path: Sequence[str]) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ours, theirs = socket.socketpair()
         with theirs:
@@ -40,7 +42,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"OMP_NUM_THREADS": str(cpu_threads)},
+                env={**os.environ, **environment},
                 start_new_session=True,
             )
         ours.setblocking(True)
@@ -113,8 +115,10 @@ class Worker:
 class Pool:
     """One worker for each slot, started when it is first given a task."""
 
-    def __init__(self, cpu_threads: int = 1, import_path: Sequence[str] = ()) -> None:
-        self._cpu_threads = cpu_threads
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, import_path: Sequence[str] = ()
+    ) -> None:
+        self._environment = environment or {}
         self._import_path = import_path
         self._workers: dict[int, Worker] = {}
         self._busy: set[int] = set()
@@ -123,7 +127,7 @@ class Pool:
         self.stop([slot for slot, worker in self._workers.items() if not worker.alive])
         import_path = list(dict.fromkeys([*sys.path, *self._import_path]))
         for slot in tasks.keys() - self._workers.keys():
-            self._workers[slot] = Worker(self._cpu_threads, import_path)
+            self._workers[slot] = Worker(self._environment, import_path)
         for slot, task in tasks.items():
             self._busy.add(slot)
             self._workers[slot].start(task)
@@ -157,6 +161,16 @@ class Pool:
 
     def close(self) -> None:
         self.stop(list(self._workers))
+
+
+def rank_environment(cpu_threads: int, address: str) -> dict[str, str]:
+    """For ranks that reach each other at this address of the machine."""
+    environment = {"OMP_NUM_THREADS": str(cpu_threads)}
+    # Gloo would go by the host name, which may not resolve, or may mean loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)
+    return environment
 
 
 def threads_for_each(ranks: int) -> int:

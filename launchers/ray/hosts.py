@@ -7,16 +7,15 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from autotune.core.launcher import RankError
 from autotune.launchers.local.locks import VISIBLE_DEVICES
-from autotune.launchers.local.pool import Pool, Reply, threads_for_each
+from autotune.launchers.local.pool import Pool, Reply, rank_environment, threads_for_each
 from autotune.launchers.ray.cluster import ANSWER_SECONDS, START_SECONDS, gather
-from autotune.launchers.ray.nodes import KINDS, RayNode
+from autotune.launchers.ray.nodes import KINDS, RayNode, natural
 from autotune.launchers.ray.pinning import NODE_ID
 from autotune.launchers.ray.vacancy import bundle
 from autotune.launchers.running import free_port, run_pickled
@@ -28,15 +27,12 @@ class Host(Pool):
         """Returns the node that this really is, and the threads for each of its ranks."""
         context = ray.get_runtime_context()
         devices = context.get_accelerator_ids()[node.resource]
-        os.environ[VISIBLE_DEVICES[KINDS[node.resource]]] = ",".join(sorted(devices))
-        # Gloo goes by the host name, which often resolves to a loopback address.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == node.address for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        _enter(folder)
+        threads = threads_for_each(len(devices))
+        visible = {VISIBLE_DEVICES[KINDS[node.resource]]: ",".join(sorted(devices, key=natural))}
+        self._environment = rank_environment(threads, node.address) | visible
         self._import_path = import_path
-        self._cpu_threads = threads_for_each(len(devices))
-        return context.get_node_id(), self._cpu_threads
+        _enter(folder)
+        return context.get_node_id(), threads
 
     def free_port(self) -> int:
         return free_port()

@@ -22,7 +22,7 @@ from autotune.launchers.ray.claims import Claims
 from autotune.launchers.ray.hosts import Hosts, node_failure, run_here
 from autotune.launchers.ray.nodes import RayNode
 from autotune.launchers.ray.vacancy import Vacancy, shortage, silent
-from autotune.launchers.running import CALLS_PER_WORKER, run_each, run_together
+from autotune.launchers.running import CALLS_PER_WORKER, LOOPBACK, run_each, run_together
 
 T = TypeVar("T")
 
@@ -148,7 +148,7 @@ class Lease:
 
         def in_slot(hosts: Hosts, number: int, slot: int) -> Callable[[], T]:
             port = hosts.free_port(hosts.slots[slot][0])
-            return partial(tasks[number], self._rank(hosts, 0, 1, slot, "127.0.0.1", port))
+            return partial(tasks[number], self._rank(hosts, 0, 1, slot, LOOPBACK, port))
 
         try:
             with self._warm_hosts(nodes, devices) as hosts:

@@ -86,7 +86,7 @@ def usable_nodes(nodes: Sequence[RayNode], settings: Settings) -> list[RayNode]:
         and settings.device in (None, "cpu", KINDS[node.resource])
         and (not settings.nodes or {node.id, node.host, node.address} & set(settings.nodes))
     ]
-    return sorted(usable, key=lambda node: (_natural(node.address), node.host, node.id))
+    return sorted(usable, key=lambda node: (natural(node.address), node.host, node.id))
 
 
 def build_topology(nodes: Sequence[RayNode], settings: Settings) -> Topology:
@@ -139,6 +139,6 @@ def _device(node: RayNode, devices_per_node: int, settings: Settings) -> Device:
     return describe_device(KINDS[node.resource], node.declared_name)
 
 
-def _natural(text: str) -> list[tuple[int, str]]:
+def natural(text: str) -> list[tuple[int, str]]:
     """Sorts 10.0.0.9 before 10.0.0.10."""
     return [(len(part), part) for part in re.split(r"[.:]", text)]

@@ -41,14 +41,23 @@ class RayCluster:
     """A head without devices, then a node at 127.0.0.N for each entry of `racks` ("" is none).
 
     `env` holds what a driver needs. `node_env` is added to the environment of Ray's processes.
+    With `forward_logs`, what workers print reaches their driver.
     """
 
     def __init__(
-        self, racks=(), devices=1, cpus=8, resource="NPU", python=sys.executable, node_env=None
+        self,
+        racks=(),
+        devices=1,
+        cpus=8,
+        resource="NPU",
+        python=sys.executable,
+        node_env=None,
+        forward_logs=False,
     ):
         self._racks = racks
         self._defaults = {"devices": devices, "cpus": cpus, "resource": resource}
         self._python = python
+        self._forward_logs = forward_logs
         self._node_env = node_env or {}
         self.node_ids = []
         self.addresses = {}
@@ -68,7 +77,9 @@ class RayCluster:
                 start_new_session=True,
             )
         try:
-            head = self._start(num_cpus=self._defaults["cpus"], num_gpus=0)
+            head = self._start(
+                num_cpus=self._defaults["cpus"], num_gpus=0, include_log_monitor=self._forward_logs
+            )
             self.address, self.head_id = head["address"], head["id"]
             self.env = {"RAY_ADDRESS": self.address, **STAY_ON_LOOPBACK}
             for rack in self._racks:
@@ -135,7 +146,7 @@ def own_nodes():
                 options = {"object_store_memory": 80 * 2**20, "include_log_monitor": False}
                 if not nodes:
                     options |= {"include_dashboard": False, "no_monitor": True}
-                node = cluster.add_node(**options, **request["start"])
+                node = cluster.add_node(**options | request["start"])
                 nodes[node.node_id] = node
                 reply = {"id": node.node_id, "address": cluster.address}
             print(json.dumps(reply), file=replies, flush=True)
