@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from autotune.core.model import ModelShape
 from autotune.core.topology import DeviceKind
+
+_CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)  # that vLLM has kernels for
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,16 @@ class Backend:
         return {"rollout": self.name, **self.versions}
 
 
-def rollout_backend(device: DeviceKind) -> Backend:
-    """vLLM if the installed build runs on this kind of device, else megatron-core."""
-    versions = _versions("vllm", "vllm-ascend") if device == "npu" else _versions("vllm")
-    if "vllm" in versions and _runs_on(device, versions):
+def rollout_backend(device: DeviceKind, model: ModelShape | None = None) -> Backend:
+    """vLLM if the installed build runs the model on this kind of device, else megatron-core."""
+    versions = (
+        installed_versions("vllm", "vllm-ascend")
+        if device == "npu"
+        else installed_versions("vllm")
+    )
+    if "vllm" in versions and _runs_on(device, versions) and (not model or _builds(device, model)):
         return Backend("vllm", versions, device)
-    return Backend("megatron-core", _versions("megatron-core"), device)
+    return Backend("megatron-core", installed_versions("megatron-core"), device)
 
 
 def _runs_on(device: DeviceKind, versions: dict[str, str]) -> bool:
@@ -52,7 +59,19 @@ def _runs_on(device: DeviceKind, versions: dict[str, str]) -> bool:
     return not for_cpu and "empty" not in versions["vllm"]  # an empty build has no kernels
 
 
-def _versions(*packages: str) -> dict[str, str]:
+def _builds(device: DeviceKind, model: ModelShape) -> bool:
+    """vLLM has a class for each published family, so not for every mix of their features."""
+    experts = model.experts
+    if not model.gated_mlp or model.latent_attention or (experts and experts.shared_ffn):
+        return False
+    if device == "cpu" and model.head_dim not in _CPU_HEAD_SIZES:
+        return False
+    if experts and model.family == "mixtral":
+        return experts.topk > 1 and not experts.dense_layers and not model.qkv_bias
+    return model.family != "qwen2" or model.head_dim * model.heads == model.hidden
+
+
+def installed_versions(*packages: str) -> dict[str, str]:
     return {
         package: found.version
         for package in packages

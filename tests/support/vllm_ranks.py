@@ -5,6 +5,7 @@ import json
 import os
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -13,16 +14,18 @@ from unittest.mock import patch
 import pytest
 
 from autotune.core.launcher import RankError
+from autotune.core.measurement import TrialRequest
 from autotune.trials.backend import rollout_backend
 from autotune.trials.engine import vllm_config
 from autotune.trials.engine.rollout import RolloutSpec
+from autotune.trials.engine.work import engine_task, work_for
 
 needs_vllm = pytest.mark.skipif(
     rollout_backend("cpu").name != "vllm", reason="needs vLLM built for CPU: make test-vllm"
 )
 needs_recent_vllm = pytest.mark.skipif(
     rollout_backend("cpu").versions.get("vllm", "").startswith("0.11."),
-    reason="vLLM 0.11 cannot share experts between CPU ranks",
+    reason="needs a later vLLM than 0.11",
 )
 MAX_MODEL_LEN = 160  # over one KV block, so that prompts can be cached
 
@@ -38,11 +41,11 @@ def rollout(rank, model, plan, capacity_bytes=2**30):
 
     from autotune.trials.engine.vllm_rollout import VllmRollout
 
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     address = f"tcp://{rank.master_address}:{rank.master_port}"
     distributed.init_process_group("gloo", address, rank=rank.index, world_size=rank.world)
     seed = rank.index // plan.tp
-    backend = VllmRollout(RolloutSpec(model, plan, rank, MAX_MODEL_LEN, capacity_bytes, 640, seed))
+    spec = RolloutSpec(model, plan, rank, MAX_MODEL_LEN, capacity_bytes, 640, seed, 4)
+    backend = VllmRollout(spec)
     yield backend
     backend.close()
     distributed.destroy_process_group()
@@ -136,6 +139,25 @@ def samples(model, plan, lengths, rank):
             torch.manual_seed(rank.index % plan.tp)
             rounds.append(backend.generate([tokens(10)] * len(lengths), lengths))
     return rounds
+
+
+def log_probs_around_a_step(job, plan, rank):
+    """The back end's name, and both sides' log-probs before and after a whole GRPO step."""
+    work = replace(work_for(job, TrialRequest(plan)), learning_rate=1e-2)
+    with engine_task(rank) as progress:
+        from autotune.trials.engine.device import open_device
+        from autotune.trials.engine.groups import process_group
+        from autotune.trials.engine.trial import open_engine
+
+        device = open_device(rank)
+        with (
+            process_group(rank, 600),
+            open_engine(job.model, plan, work, None, rank, device, progress) as engine,
+        ):
+            sequences = engine.fixed_sequences(4, work.max_model_len)
+            before = engine.log_probs(sequences)
+            engine.step()
+            return type(engine.rollout).__name__, before, engine.log_probs(sequences)
 
 
 def uneven_work(model, plan, rank):

@@ -1,10 +1,13 @@
 """The choice of back end. These run with or without vLLM."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
+from autotune.core.model import Experts
 from autotune.trials.backend import rollout_backend
+from support.jobs import TINY, TINY_MOE
 
 MEGATRON = {"rollout": "megatron-core", "megatron-core": "0.12.1"}
 
@@ -45,3 +48,19 @@ def test_vllms_own_switch_to_cpu_is_obeyed(install, monkeypatch):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
     assert rollout_backend("cpu").name == "vllm"
     assert rollout_backend("cuda").name == "megatron-core"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        replace(TINY, head_dim=16),
+        replace(TINY, gated_mlp=False),
+        replace(TINY, qkv_bias=True, head_dim=64),
+        replace(TINY, experts=Experts(4, 1, 64)),
+        replace(TINY_MOE, experts=Experts(4, 2, 64, shared_ffn=64)),
+    ],
+)
+def test_a_shape_that_vllm_cannot_build_falls_back(install, model):
+    install({"vllm": "0.30.0+cpu"})
+    assert rollout_backend("cpu", TINY_MOE).name == "vllm"
+    assert rollout_backend("cpu", model).software() == MEGATRON

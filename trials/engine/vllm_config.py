@@ -63,7 +63,7 @@ def write_model_config(model: ModelShape, max_model_len: int, folder: Path) -> N
             "num_experts": experts.count,
             "moe_intermediate_size": experts.ffn,
             "mlp_only_layers": list(range(experts.dense_layers)),
-            "norm_topk_prob": True,
+            "norm_topk_prob": experts.topk > 1,  # as the trainer routes
         }
     if experts:
         config["num_experts_per_tok"] = experts.topk
@@ -99,6 +99,7 @@ def environment(rank: Rank, scratch: Path) -> dict[str, str]:
         "RANK": str(rank.index),
         "LOCAL_RANK": str(rank.device_index),
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "TORCHDYNAMO_DISABLE": "1",  # even in eager mode it would compile its sampler, to disk
         "VLLM_DP_SIZE": "1",  # a trainer's own value would replace a plan's 1
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CACHE_ROOT": str(scratch),

@@ -12,17 +12,9 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from autotune.core.errors import SetupError
-
 
 class PlannedCpuWorker(CPUWorker):  # type: ignore[misc]
     def init_device(self) -> None:
-        head_size = self.model_config.get_head_size()
-        if head_size < 32 or head_size % 16:  # it would start, and fail at the first request
-            raise SetupError(
-                f"vLLM has no CPU kernel for attention heads of size {head_size}; use a model "
-                "with 32, 64 or 128, or an environment without vLLM"
-            )
         # TP groups that share experts exchange tokens by these two, which the CPU platform lacks.
         CpuCommunicator.all_gatherv = _gather_uneven
         CpuCommunicator.reduce_scatterv = _reduce_scatter_uneven
@@ -36,7 +28,7 @@ class PlannedCpuWorker(CPUWorker):  # type: ignore[misc]
         block_bytes = sum(layer.page_size_bytes for layer in layers)
         # Each running sequence may leave its last block part empty, and vLLM keeps one aside.
         blocks = limits["replica_tokens"] // self.cache_config.block_size
-        blocks += self.scheduler_config.max_num_seqs + 2
+        blocks += limits["replica_sequences"] + 2
         return int(min(limits["budget_bytes"] - weights, blocks * block_bytes))
 
     def load_model(self) -> None:

@@ -33,11 +33,19 @@ class VllmRollout:
     def __init__(self, spec: RolloutSpec) -> None:
         self._spec = spec
         self._sleeps = spec.rank.device in _SLEEP_ALLOCATORS
-        self._cache_asleep = False
+        self._asleep: set[str] = set()  # of vLLM's pools
         self._seeds = Random(spec.seed)
-        self.asleep_bytes = 0
         with TemporaryDirectory(prefix="autotune-vllm-") as scratch, _start_up_failures():
             self._llm = _start(spec, Path(scratch))
+
+    @property
+    def asleep_bytes(self) -> int:
+        """Given back to the device, though torch's allocator still counts them."""
+        if not self._asleep:
+            return 0
+        module, allocator = _SLEEP_ALLOCATORS[self._spec.rank.device]
+        blocks = getattr(import_module(module), allocator).get_instance().pointer_to_data.values()
+        return sum(block.handle[1] for block in blocks if block.tag in self._asleep)
 
     def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         model = self._spec.model
@@ -66,19 +74,13 @@ class VllmRollout:
 
     def sleep(self) -> None:
         if self._sleeps:
-            self._wake_cache()  # vLLM ignores a request to sleep while any part of it sleeps
+            self._wake("kv_cache")  # vLLM ignores a request to sleep while any part of it sleeps
             self._llm.sleep(level=2)  # keeps no copy of the weights
-            self._cache_asleep = True
-            module, allocator = _SLEEP_ALLOCATORS[self._spec.rank.device]
-            pools = getattr(import_module(module), allocator).get_instance()
-            self.asleep_bytes = pools.get_current_usage()
+            self._asleep = {"weights", "kv_cache"}
 
     def wake(self) -> None:
         """The KV cache waits until it is needed, which leaves its room to the resharding."""
-        if self._sleeps:
-            getattr(torch, self._spec.rank.device).empty_cache()
-            self._llm.wake_up(tags=["weights"])
-            self.asleep_bytes = 0
+        self._wake("weights")
 
     def close(self) -> None:
         """On an accelerator the pools last as long as the process; see `Backend.keeps_workers`."""
@@ -96,16 +98,16 @@ class VllmRollout:
         gc.unfreeze()  # vLLM froze every object that existed at its start
         gc.collect()
 
-    def _wake_cache(self) -> None:
-        if self._cache_asleep:
-            getattr(torch, self._spec.rank.device).empty_cache()
-            self._llm.wake_up(tags=["kv_cache"])
-            self._cache_asleep = False
+    def _wake(self, pool: str) -> None:
+        if pool in self._asleep:
+            getattr(torch, self._spec.rank.device).empty_cache()  # the pools bypass torch's cache
+            self._llm.wake_up(tags=[pool])
+            self._asleep.remove(pool)
 
     def _run(self, prompts: Sequence[Tokens], options: Sequence[dict[str, Any]]) -> list[Any]:
         from vllm import SamplingParams
 
-        self._wake_cache()
+        self._wake("kv_cache")
         # Every rank of a TP group samples for itself, from generators that training also uses.
         seed = self._seeds.getrandbits(32)
         torch.manual_seed(seed)
@@ -138,6 +140,7 @@ def _start(spec: RolloutSpec, scratch: Path) -> Any:
             arguments["additional_config"] = {
                 "budget_bytes": budget_bytes,
                 "replica_tokens": max(spec.replica_tokens, spec.max_model_len),
+                "replica_sequences": spec.replica_sequences or spec.plan.max_num_seqs,
             }
         else:
             # vLLM knows nothing of a cap: its share is of the whole device.
