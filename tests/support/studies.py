@@ -76,9 +76,11 @@ def store_study(cache, subject=None, plan=None, finish=True, reason="out of memo
         return recorder.study
 
 
-def fill(cache, subjects):
+def fill(cache, subjects, plan=None):
     """One finished study for each subject, quickly: they have winners but no trials."""
-    winner = make_winner(make_trial(seconds=80.0), make_trial())
+    winner = replace(
+        make_winner(make_trial(plan, 80.0), make_trial()), trials=(), baseline_trials=()
+    )
     with cache.database.writing() as connection:
         first = connection.scalar(sa.select(sa.func.count()).select_from(schema.studies))
         rows = [
