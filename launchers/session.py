@@ -57,6 +57,7 @@ class Session:
             devices=job.devices,
             software=self.trainer.software(),
             scope=job.scope,
+            reward_model=job.reward_model,
         )
 
     def overrides(self, plan: Plan) -> tuple[str, ...]:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from autotune.config.files import suggestion
+from autotune.config.load import make_config
 from autotune.core.errors import InputError
 from autotune.core.job import Config
 from autotune.core.trainer import Trainer
@@ -25,10 +27,13 @@ def open_trainer(config: Config) -> Trainer:
     return trainer
 
 
+def is_known(values: dict[str, Any]) -> bool:
+    """Whether this is a config of any of our trainers."""
+    return any(_module(name).recognises(Config(values)) for name in names())
+
+
 def read_command(command: Sequence[str]) -> Config | None:
     """The config of a training command, if a trainer can tell it without running anything."""
-    from autotune.config.load import make_config
-
     for module in map(_module, names()):
         if hasattr(module, "read_command") and (found := module.read_command(command)):
             values, overrides = found

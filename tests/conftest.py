@@ -12,6 +12,7 @@ def own_machine():
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
         patch.setenv("AUTOTUNE_CACHE", f"{folder}/cache.db")
+        patch.setenv("XDG_STATE_HOME", folder)
         for name in ("RAY_ADDRESS", "NPU_MEMORY_GB"):
             patch.delenv(name, raising=False)
         yield

@@ -9,7 +9,9 @@ from autotune.config.keys import MAX_LAYERS, Keys
 from autotune.core.errors import InputError
 from autotune.core.model import Experts, LatentAttention, ModelShape
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3")
+FAMILIES = (
+    "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3",
+)  # fmt: skip
 
 
 def read_model_config(model: str) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def _experts(keys: Keys) -> Experts | None:
     count = max(keys.integer(name, 0) for name in names)
     if not count:
         return None
-    ffn = keys.integer("moe_intermediate_size")
+    ffn = keys.integer("moe_intermediate_size", keys.integer("intermediate_size"))
     return Experts(
         count=count,
         topk=keys.integer("num_experts_per_tok", maximum=count),

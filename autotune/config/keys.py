@@ -31,6 +31,10 @@ class Keys:
         """Whether the key is written anywhere, even as null."""
         return self._find(key)[1] is not _ABSENT
 
+    def raw(self, key: str) -> Any:
+        """Whatever is written, or None."""
+        return self._find(key)[1] if self.has(key) else None
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._read(key, Any, default, "anything")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from autotune.core.plan import Placement, RolloutPlan, TrainPlan
+from autotune.core.plan import Placement, Plan, RolloutPlan, TrainPlan
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -41,3 +41,10 @@ def describe_rollout(plan: RolloutPlan) -> str:
 
 def describe_placement(placement: Placement) -> str:
     return " ".join(rack or "?" for rack in placement.racks)
+
+
+def describe_plan(plan: Plan) -> str:
+    parts = [describe_train(plan.train), f"rollout {describe_rollout(plan.rollout)}"]
+    if len(set(plan.placement.racks)) > 1:
+        parts.append(f"racks {describe_placement(plan.placement)}")
+    return " | ".join(parts)

@@ -1,6 +1,6 @@
 """The work in one step. Nothing here is ever tuned."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import exp
 from random import Random
 from statistics import NormalDist
@@ -54,6 +54,11 @@ class Workload:
     @property
     def max_sequence_tokens(self) -> int:
         return self.max_prompt_tokens + self.max_response_tokens
+
+    def with_prompts(self, prompts: int) -> "Workload":
+        """A smaller step, for screening."""
+        mini_batch = min(prompts, self.mini_batch_prompts)
+        return replace(self, prompts=prompts, mini_batch_prompts=mini_batch)
 
     def prompt_lengths(self, seed: int = 0) -> list[int]:
         """One length for each prompt."""

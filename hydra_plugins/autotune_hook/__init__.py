@@ -1,1 +1,39 @@
-"""Applies a stored plan when a Hydra program starts with auto_parallel set."""
+"""Applies a stored plan when a Hydra program starts with `auto_parallel` set.
+
+Every Hydra program in the environment loads this, so it imports nothing until a flag is found.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.experimental.callback import Callback
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig
+
+_OUR_KEYS = frozenset(("auto_parallel", "auto_parallel_check_memory"))
+
+
+class RegisterCallback(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        folder = Path(__file__).with_name("conf")
+        search_path.prepend("autotune", f"file://{folder}", SearchPathQuery(provider="hydra"))
+
+
+class StartUp(Callback):
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        sections = [config, *(value for _, value in config.items_ex(resolve=False))]
+        if any(isinstance(s, DictConfig) and not _OUR_KEYS.isdisjoint(s) for s in sections):
+            _start(config)
+
+
+def _start(config: DictConfig) -> None:
+    # Hydra turns a callback's exceptions into warnings and trains on, with a plan nobody chose.
+    try:
+        from autotune.startup import start_hydra_program
+
+        start_hydra_program(config)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        raise SystemExit(2) from error

@@ -1,0 +1,158 @@
+"""The Python API. Each function returns what its command prints with --json.
+
+`config` is a YAML file, or a mapping or DictConfig that is already composed.
+"""
+
+import os
+import tempfile
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig, OmegaConf
+
+from autotune.cache.store import Cache
+from autotune.config.load import make_config, resolve_composed
+from autotune.core.errors import InputError, NoPlanError
+from autotune.core.measurement import TrialRequest
+from autotune.launchers.session import Session, open_session
+from autotune.planner import rules
+from autotune.tuning.outcome import Outcome, asks_for_more, reused
+from autotune.tuning.progress import Progress
+from autotune.tuning.stored import find_stored
+
+Location = str | os.PathLike[str]
+AnyConfig = Location | Mapping[str, Any] | DictConfig
+Editable = TypeVar("Editable", bound=MutableMapping[Any, Any])
+
+
+def run(
+    config: AnyConfig,
+    overrides: Sequence[str] = (),
+    *,
+    cache: Location | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Reuses the stored plan, or tunes and stores one."""
+    session = _session(config, overrides)
+    return reuse_or_tune(session, cache, force, Progress()).document(session)
+
+
+def plan(
+    config: AnyConfig,
+    overrides: Sequence[str] = (),
+    *,
+    cluster: Location | None = None,
+    top: int = 10,
+) -> dict[str, Any]:
+    """Ranks the feasible plans without trials."""
+    raise NotImplementedError
+
+
+def check(
+    config: AnyConfig, overrides: Sequence[str] = (), *, cluster: Location | None = None
+) -> dict[str, Any]:
+    """Judges the config's own plan."""
+    raise NotImplementedError
+
+
+def lookup(
+    config: AnyConfig,
+    overrides: Sequence[str] = (),
+    *,
+    cluster: Location | None = None,
+    cache: Location | None = None,
+) -> dict[str, Any]:
+    """What start-up would apply, or why it misses."""
+    session = _session(config, overrides, cluster)
+    return find_stored(session, Cache(cache)).document(session)
+
+
+def history(study: str | None = None, *, cache: Location | None = None) -> dict[str, Any]:
+    """All studies, or one study's trials."""
+    from autotune.cache.listing import Filters, list_studies
+    from autotune.report.history import study_document
+
+    if study:
+        return study_document(Cache(cache).study(study))
+    studies, total = list_studies(Cache(cache), Filters(), None)
+    return {"studies": studies, "total": total}
+
+
+def apply(config: Editable, *, cache: Location | None = None) -> Editable:
+    """Does what the Hydra plugin does at start-up, in place, and returns the config."""
+    from autotune.startup import start
+
+    if isinstance(config, DictConfig):
+        start(config, cache)
+        return config
+    edited = OmegaConf.create(dict(config))
+    start(edited, cache)
+    values: Any = OmegaConf.to_container(edited)
+    config.clear()
+    config.update(values)
+    return config
+
+
+def measure(
+    config: AnyConfig, overrides: Sequence[str] = (), *, steps: int = 2
+) -> list[dict[str, Any]]:
+    """Times the config's own plan, and stores nothing. One entry for each step after warm-up."""
+    if steps < 1:
+        raise InputError(f"steps is {steps}; it must be at least 1")
+    session = _session(config, overrides)
+    job, launcher = session.job, session.launcher
+    if broken := rules.configured_violations(session.problem):
+        raise NoPlanError(f"the configured plan is not valid: {'; '.join(broken)}")
+    with (
+        launcher.claim(job.devices, f"autotune.measure of {job.model_name}"),
+        tempfile.TemporaryDirectory(prefix="autotune-") as scratch,
+    ):
+        placement = launcher.bind(job.configured.placement, job.devices)
+        session.trainer.preflight(launcher, placement.nodes)
+        request = TrialRequest(
+            replace(job.configured, placement=placement),
+            steps=steps,
+            deadline_seconds=job.settings.max_minutes * 60,
+        )
+        found = session.trainer.run_trial(request, launcher, Path(scratch))
+    if not found.timed:
+        raise NoPlanError(f"the configured plan failed ({found.status}): {found.reason}")
+    return [
+        {
+            "seconds": step.seconds,
+            "phase_seconds": step.phase_seconds,
+            "tokens_per_second": step.tokens / step.seconds,
+        }
+        for step in found.steps
+    ]
+
+
+def reuse_or_tune(
+    session: Session, cache: Location | None, force: bool, progress: Progress
+) -> Outcome:
+    earlier = None
+    if not force:
+        reader = Cache(cache)  # A read-only cache still answers.
+        if stored := find_stored(session, reader).stored:
+            earlier = reused(stored, reader)
+            if not asks_for_more(session.job, earlier):
+                return earlier
+    from autotune.tuner import tune  # Its imports take longer than a hit does.
+
+    return tune(session, Cache(cache, write=True), progress, earlier and earlier.study)
+
+
+def _session(
+    config: AnyConfig, overrides: Sequence[str], cluster: Location | None = None
+) -> Session:
+    cluster_file = Path(cluster) if cluster else None
+    if isinstance(overrides, str):
+        raise InputError(f"overrides must be a list, such as [{overrides!r}]")
+    if isinstance(config, str | os.PathLike):
+        return open_session([os.fspath(config), *overrides], cluster_file)
+    if overrides:
+        raise InputError("overrides go with a file; set the keys of a composed config yourself")
+    composed = config if isinstance(config, DictConfig) else OmegaConf.create(dict(config))
+    return Session(make_config(resolve_composed(composed)), cluster_file)

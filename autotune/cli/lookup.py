@@ -1,0 +1,44 @@
+"""`autotune lookup`."""
+
+import shlex
+
+import typer
+
+from autotune.cli.options import CacheLocation, ClusterFile, JobArguments, Json
+from autotune.cli.output import print_json, say
+
+
+def lookup(
+    arguments: JobArguments,
+    cluster: ClusterFile = None,
+    cache: CacheLocation = None,
+    as_json: Json = False,
+) -> None:
+    """Show the plan that start-up would apply, or why there is none."""
+    from autotune.cache.store import Cache
+    from autotune.core.text import describe_plan
+    from autotune.launchers.session import open_session
+    from autotune.tuning.stored import find_stored
+
+    session = open_session(arguments, cluster)
+    answer = find_stored(session, Cache(cache))
+    if as_json:
+        print_json(answer.document(session))
+    elif stored := answer.stored:
+        say(f"Hit: {stored.describe()}.", "bold")
+        say(describe_plan(stored.plan))
+        say(shlex.join(session.overrides(stored.plan)))
+    else:
+        say(
+            "Miss." + (f" The nearest study is {answer.nearest}:" if answer.nearest else ""),
+            "bold",
+        )
+        for difference in answer.differences:
+            say(f"  - {difference}")
+        if answer.stale:
+            say(f"Stale, from other software versions: {answer.stale.describe()}.")
+        say(
+            f"`autotune run` tunes this job. Until then, on_miss is {session.job.settings.on_miss}."
+        )
+    if not answer.stored:
+        raise typer.Exit(1)

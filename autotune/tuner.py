@@ -1,0 +1,139 @@
+"""Tuning a job: rules, probes, trials, confirmation, and a stored plan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.cache.recorder import Recorder
+from autotune.cache.store import Cache
+from autotune.core.errors import NoPlanError
+from autotune.core.plan import Plan
+from autotune.core.problem import Problem
+from autotune.core.study import Study, Winner
+from autotune.launchers.session import Session
+from autotune.planner import advice, racks, rules
+from autotune.planner.space import Space, build_space
+from autotune.search.optuna_study import TrialLog
+from autotune.search.search import Search
+from autotune.tuning import confirm, relayout, searching
+from autotune.tuning.bench import Bench
+from autotune.tuning.links import with_measured_links
+from autotune.tuning.outcome import Outcome, tuned
+from autotune.tuning.probing import Prober
+from autotune.tuning.progress import Progress
+
+
+def tune(
+    session: Session, cache: Cache, progress: Progress, extends: Study | None = None
+) -> Outcome:
+    """Resumes an interrupted study by itself. `extends` is a finished one to carry on from."""
+    job, launcher, settings = session.job, session.launcher, session.job.settings
+    if broken := rules.job_violations(session.problem):
+        raise NoPlanError(_listed("no plan is valid for this job", broken))
+    for warning in rules.warnings(session.problem):
+        progress.note(f"warning: {warning}")
+
+    with launcher.claim(job.devices, f"autotune run of {job.model_name}"):
+        nodes = launcher.bind(job.configured.placement, job.devices).nodes
+        session.trainer.preflight(launcher, nodes)
+        problem = with_measured_links(session, cache, progress)
+        with cache.record(session.subject, settings.max_trials, settings.max_minutes) as recorder:
+            _announce(recorder, extends, progress)
+            prober = Prober(session, cache.probes(session.subject), recorder.add_probe, progress)
+            bench = Bench(session, recorder, _baseline(problem, prober, progress), progress)
+            own = (recorder.study.name, extends and extends.name)
+            earlier = [study for study in cache.near(session.subject) if study.name not in own]
+            winners, stop_reason = _study(bench, prober, problem, earlier, cache)
+            study = recorder.finish(winners, stop_reason)
+    if not study.winners:
+        raise NoPlanError(_why_no_winner(study, prober))
+    return tuned(study, session, bench.trials_run)
+
+
+def _study(
+    bench: Bench, prober: Prober, problem: Problem, earlier: Sequence[Study], cache: Cache
+) -> tuple[list[Winner], str]:
+    job, session = problem.job, bench.session
+
+    def search_in(space: Space) -> Search:
+        search = Search(space.problem, space, earlier, job.settings.seed)
+        for probe in prober.probes:
+            search.observe_probe(probe, session.trainer.probes_are_exact)
+        return search
+
+    space = build_space(problem)
+    bench.recorder.set_funnel(space.funnel)
+    search = search_in(space)
+    with cache.explaining_failures():
+        log = TrialLog(cache.optuna_storage(), bench.recorder.study.name, search)
+
+    max_trials = job.settings.max_trials
+    may_convert = job.scope.layout and session.trainer.converter and not job.resuming
+    any_layout = search_in(build_space(relayout.without_layout(problem))) if may_convert else None
+    if any_layout and relayout.is_promising(
+        any_layout, next(iter(search.ranked(1)), None), problem
+    ):
+        max_trials = max(1, max_trials - relayout.TRIALS)
+    else:
+        any_layout = None
+    if bench.baseline is None and search.propose() is None and not (any_layout or bench.trials):
+        raise NoPlanError(_listed("no plan fits", advice.remedies(problem, space)))
+
+    hours = search.expected_device_hours(
+        max_trials + confirm.CONFIRMING_TRIALS, job.settings.steps
+    )
+    bench.progress.note(
+        f"Up to {job.settings.max_trials} trials and then the confirming ones: "
+        f"about {hours:.2g} device-hours (predicted)."
+    )
+    stop_reason = searching.run_search(bench, prober, search, problem, max_trials)
+    bench.progress.note(f"The search stopped: {stop_reason}.")
+
+    winner = confirm.choose_winner(bench, problem, searching.finalists(bench, search))
+    winners = [winner, *confirm.other_rack_layouts(bench, winner)] if winner else []
+    if any_layout:
+        winners = relayout.try_other_layouts(bench, prober, any_layout, problem, winner) + winners
+    with cache.explaining_failures():
+        log.sync(bench.recorder.study.trials)
+    return winners, stop_reason
+
+
+def _announce(recorder: Recorder, extends: Study | None, progress: Progress) -> None:
+    name, done = recorder.study.name, len(recorder.study.trials)
+    if recorder.resumed:
+        progress.note(f"Resuming study {name} after {done} trials.")
+    else:
+        progress.note(
+            f"Study {name}" + (f", carrying on from {extends.name}." if extends else ".")
+        )
+    # The confirming trials run again, as the weights and the nodes may have changed since.
+    have = [trial.request for trial in recorder.study.trials]
+    for trial in extends.trials if extends else ():
+        if extends and trial.request.purpose == "screen" and trial.request not in have:
+            recorder.add_trial(replace(trial, copied_from=trial.copied_from or extends.name))
+
+
+def _baseline(problem: Problem, prober: Prober, progress: Progress) -> Plan | None:
+    """The user's own plan, unless a trial of it would be wasted."""
+    job = problem.job
+    if broken := rules.configured_violations(problem):
+        progress.note(_listed("Your own plan is not valid, so it will not run", broken))
+        return None
+    placement = racks.layouts(problem.topology, job.devices, job.configured.train)[0]
+    plan = replace(job.configured, placement=placement).shape()
+    prober.probe(plan)
+    if objection := prober.objection(plan):
+        progress.note(f"Your own plan does not fit, so it will not run: {objection}")
+        return None
+    return plan
+
+
+def _why_no_winner(study: Study, prober: Prober) -> str:
+    failures = [trial.measurement for trial in study.trials if not trial.measurement.timed]
+    reasons = [f"{m.status}: {m.reason}" for m in failures if m.status != "ok"]
+    reasons += [f"probe: {probe.reason}" for probe in prober.probes if probe.status != "ok"]
+    heading = f"no plan ran and fitted with headroom (see `autotune history {study.name}`)"
+    return _listed(heading, list(dict.fromkeys(reasons))[:5] or ["give the job more memory"])
+
+
+def _listed(heading: str, lines: Sequence[str]) -> str:
+    return heading + ":" + "".join(f"\n  - {line}" for line in lines)

@@ -1,0 +1,63 @@
+"""Probes the plans that are about to be chosen, and nothing else."""
+
+from collections.abc import Callable, Sequence
+
+from autotune.core.measurement import Probe
+from autotune.core.plan import Plan, RolloutPlan, TrainPlan
+from autotune.launchers.session import Session
+from autotune.trials.probe import run_probes
+from autotune.tuning.progress import Progress
+
+
+class Prober:
+    def __init__(
+        self,
+        session: Session,
+        known: Sequence[Probe],
+        store: Callable[[Probe], None],
+        progress: Progress,
+    ) -> None:
+        self._session = session
+        self._store = store
+        self._progress = progress
+        self._by_plan = {probe.train or probe.rollout: probe for probe in known}
+        self.enabled = session.job.check_memory
+        if not self.enabled:
+            progress.note("auto_parallel_check_memory is false: memory is predicted, not probed.")
+
+    @property
+    def probes(self) -> list[Probe]:
+        return list(self._by_plan.values())
+
+    def probe(self, plan: Plan, next_best: Callable[[], Sequence[Plan]] = tuple) -> list[Probe]:
+        """New results only. Devices that would stand idle probe the plans next in line."""
+        if not self.enabled or not (wanted := self._unprobed([plan])):
+            return []
+        batch = self._unprobed([plan, *next_best()])[: max(len(wanted), self._session.job.devices)]
+        with self._progress.working(f"probing the memory of {len(batch)} plans"):
+            probes = run_probes(self._session.job, batch, self._session.launcher)
+        if broken := next((probe for probe in probes if probe.status == "broken_setup"), None):
+            self.enabled = False
+            self._progress.note(f"Memory is predicted, as probes cannot run: {broken.reason}")
+            return []
+        for probed, probe in zip(batch, probes, strict=True):
+            self._by_plan[probed] = probe
+            if probe.status != "node_lost":
+                self._store(probe)
+        return probes
+
+    def objection(self, plan: Plan) -> str | None:
+        """A probe can rule a plan out only if the trainer uses the memory that it does."""
+        if not self._session.trainer.probes_are_exact:
+            return None
+        for part in (plan.train, plan.rollout):
+            probe = self._by_plan.get(part)
+            if probe and probe.status in ("oom", "kv_cache_too_small"):
+                return probe.reason or probe.status
+        return None
+
+    def _unprobed(self, plans: Sequence[Plan]) -> list[TrainPlan | RolloutPlan]:
+        parts: list[TrainPlan | RolloutPlan] = []
+        for plan in plans:
+            parts += [plan.train, plan.rollout]
+        return [part for part in dict.fromkeys(parts) if part not in self._by_plan]
