@@ -7,7 +7,7 @@ There are three formats: whole pre-training runs (a `workload` column), single r
 import csv
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -137,7 +137,9 @@ def _rank(index: int, cells: Cells) -> Row:
     plan, tokens = _plan(cells), _whole(cells, "seq_len")
     batch = plan.dp * plan.micro_batch * _whole(cells, "microbatches")
     topology = _topology("H100", None, plan.devices, 8)
-    problem = _problem(_model(cells), _pretraining(batch, tokens, Kernels()), topology)
+    problem = _problem(
+        _model(cells), _pretraining(batch, tokens, Kernels()), topology, fused_adam=False
+    )
     name = cells.get("model", "")
     return Row(index, name, problem, plan, _whole(cells, "stage"), _outcome(cells))
 
@@ -228,11 +230,13 @@ def _topology(name: str, memory_gib: float | None, devices: int, per_node: int) 
 
 
 @cache
-def _problem(model: ModelShape, workload: Workload, topology: Topology) -> Problem:
+def _problem(
+    model: ModelShape, workload: Workload, topology: Topology, fused_adam: bool = True
+) -> Problem:
     devices = topology.devices
     configured = Plan(TrainPlan(dp=devices), RolloutPlan(dp=devices))
     job = Job("sweep", "model", model, workload, devices, configured)
-    return Problem(job, topology, choices=_CHOICES)
+    return Problem(job, topology, choices=replace(_CHOICES, optimizer_in_place=fused_adam))
 
 
 def _number(cells: Cells, column: str) -> float | None:

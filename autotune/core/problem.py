@@ -48,6 +48,9 @@ class Choices:
     kv_counts_training: bool = True
     """What training leaves on the device comes out of vLLM's share, not out of the remainder."""
     kv_on_demand: bool = False  # the KV cache grows with the sequences, up to the share
+    kv_block_tokens: int = 128  # vLLM deals the cache out in blocks; 0 for an engine without
+    pads_vocabulary: bool = False  # so that TP need not divide it
+    optimizer_in_place: bool = True  # a fused Adam, which needs no temporary tensors
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,13 @@ class Funnel:
 
     @property
     def removed(self) -> tuple[Removed, ...]:
-        return tuple(self._removed.values())
+        """In the order in which the rules apply."""
+        return tuple(removed for removed in self._removed.values() if removed.count)
 
     def note(self, candidates: str, rule: str, example: str, count: int = 1) -> None:
-        if known := self._removed.get((candidates, rule)):
-            known.count += count
-        elif count:
-            self._removed[candidates, rule] = Removed(candidates, rule, count, example)
+        known = self._removed.setdefault((candidates, rule), Removed(candidates, rule, 0, ""))
+        known.example = known.example or example
+        known.count += count
 
     def sift(
         self,
@@ -40,11 +40,14 @@ class Funnel:
         plans: Iterable[T],
         rules: Sequence[Callable[[Problem, T], str | None]],
     ) -> list[T]:
+        named = [(rule, rule_name(rule)) for rule in rules]
+        for _, name in named:
+            self.note(candidates, name, "", count=0)
         passed = []
         for plan in plans:
-            for rule in rules:
+            for rule, name in named:
                 if reason := rule(problem, plan):
-                    self.note(candidates, rule_name(rule), reason)
+                    self.note(candidates, name, reason)
                     break
             else:
                 passed.append(plan)

@@ -18,7 +18,7 @@ from autotune.core.problem import Problem
 from autotune.core.workload import Kernels
 from autotune.planner.margins import margins, safe_gib
 from autotune.planner.memory_activations import Floats, columns
-from autotune.planner.memory_rollout import engine_memory
+from autotune.planner.memory_rollout import engine_memory, least_kv_tokens
 from autotune.planner.memory_stage import stage_peaks, state_columns
 from autotune.planner.memory_state import State, stage_state, telling_stages
 from autotune.planner.shards import GIB, Stage
@@ -68,6 +68,7 @@ class TrainMemory(_Arrays):
     weights: Floats
     resharding: Floats  # on the device while the weights are sent to the rollout engine
     resident: Floats  # left on the device during rollout
+    late: Floats  # the part of `resident` that exists only after the first update
     host: Floats  # RAM for offload, on one node
     error: Floats  # one standard deviation of `update`
 
@@ -145,6 +146,8 @@ def pair_memory(problem: Problem, train: TrainMemory, rollout: RolloutMemory) ->
     kv_gib = np.maximum(rollout.share - rollout.weights - rollout.working - counted, 0)
     kv_tokens = kv_gib / rollout.kv_per_token
     kv_held = np.minimum(kv_gib, rollout.kv_wanted) if choices.kv_on_demand else kv_gib
+    # The cache is sized once, at start-up, when a fresh run has no Adam moments yet.
+    kv_held = kv_held + train.late * choices.kv_counts_training
     awake = rollout.weights + kv_held * (not choices.kv_on_demand)
     awake = awake * (not choices.rollout_sleeps)
     generates = workload.max_response_tokens > 0
@@ -160,7 +163,7 @@ def pair_memory(problem: Problem, train: TrainMemory, rollout: RolloutMemory) ->
     parked = rollout.weights * (choices.rollout_sleeps and topology.device.kind == "npu")
     host = train.host + parked * _ranks_on_a_node(problem)
     host_fits = host <= (topology.host_memory_gib or np.inf)
-    serves = (kv_tokens >= workload.max_model_len) | (not generates)
+    serves = (kv_tokens >= least_kv_tokens(problem)) | (not generates)
     passes = np.maximum(peak["update"], peak["log_probs"])
     others = np.maximum(peak["rollout"], peak["reshard"])
     return PairMemory(
@@ -221,6 +224,7 @@ def _counted(problem: Problem, plans: Sequence[TrainPlan]) -> TrainMemory:
         weights=most(state["weights"]),
         resharding=most(sending) + margins(problem).workspace_gib,
         resident=most(state["resident"]),
+        late=most(state["late"]),
         host=most(state["host"]) * _ranks_on_a_node(problem),
         error=_STATE_ERROR * most(peaks.state) + error * passing,
     )

@@ -43,6 +43,12 @@ def engine_memory(problem: Problem, plan: RolloutPlan) -> Engine:
     )
 
 
+def least_kv_tokens(problem: Problem) -> int:
+    """Whole blocks for one sequence of full length, and the block that vLLM keeps aside."""
+    tokens, block = problem.job.workload.max_model_len, problem.choices.kv_block_tokens
+    return tokens + -tokens % block + block if block else tokens
+
+
 def _busiest_layer_values(problem: Problem, plan: RolloutPlan) -> float:
     """For each token: the residual, its norm and the output, beside the MLP's inner tensors."""
     model = problem.job.model

@@ -146,11 +146,10 @@ def _recomputed_layers(plans: Sequence[TrainPlan]) -> Floats:
 
 
 def _optimizer_copies(problem: Problem) -> float:
-    """Temporary fp32 copies of the stepped parameters. A fused Adam works in place."""
-    kernels = problem.job.workload.kernels
-    if kernels.swap_optimizer:
+    """Temporary fp32 copies of the stepped parameters."""
+    if problem.job.workload.kernels.swap_optimizer:
         return 3 / _SWAP_ROUNDS
-    return 0.0 if kernels.fused_norm else 1.0
+    return 0.0 if problem.choices.optimizer_in_place else 1.0
 
 
 def _has_placeholders(problem: Problem) -> bool:

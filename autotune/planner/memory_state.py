@@ -23,6 +23,7 @@ class State:
     idle_reference: float  # on the device at all other times
     idle: float  # gradients and optimizer that stay on the device outside the update
     resident: float  # all that stays on the device during rollout
+    late: float  # the part of `resident` that exists only after the first update
     host: float
 
 
@@ -62,6 +63,7 @@ def stage_state(problem: Problem, plan: TrainPlan, stage: Stage) -> State:
         idle_reference,
         idle,
         resident=weights * (not plan.offload_params) + idle + idle_reference,
+        late=2 * optimized * (optimizer > 0 and not plan.offload_optimizer),
         # Offloaded gradients are dropped, not copied.
         host=weights * plan.offload_params
         + adam * (plan.offload_optimizer or kernels.swap_optimizer)

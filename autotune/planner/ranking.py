@@ -1,6 +1,6 @@
 """Predictions for whole plans, and the fastest plans of a space that fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from autotune.planner import time
 from autotune.planner.memory import PairMemory, pair_memory, rollout_memory, train_memory
 from autotune.planner.memory_activations import Floats
 from autotune.planner.rules import ROLES, role_problem
-from autotune.planner.space import Indices, Space, rollout_degrees, train_degrees
+from autotune.planner.space import Indices, Space, classes, rollout_degrees, train_degrees
 
 _SHORTLIST = 3  # times the plans asked for, as resharding and rack order may still reorder them
 _TIE = 1e-3  # among equally fast plans, prefer a KV cache for all sequences, then a low peak
@@ -93,9 +93,10 @@ def rank(problem: Problem, space: Space, top: int, probes: Sequence[Probe] = ())
         (Ranked(p, one, p.train in probed) for p, one in zip(plans, predictions, strict=True)),
         key=lambda one: one.prediction.step_seconds,
     )
-    fastest = {_layout(one.plan): place for place, one in reversed(list(enumerate(ranked)))}
-    distinct = set(fastest.values())
-    places = sorted(range(len(ranked)), key=lambda place: place not in distinct)[:top]
+    new_layouts, new_updates = _firsts(ranked, _layout), _firsts(ranked, _update)
+    places = sorted(
+        range(len(ranked)), key=lambda place: (place not in new_layouts, place not in new_updates)
+    )[:top]
     return Ranking(scorer.feasible, [ranked[place] for place in sorted(places)], scorer.too_big)
 
 
@@ -155,5 +156,15 @@ class Scorer:
         return list(zip(row[places].tolist(), column[places].tolist(), strict=True))
 
 
-def _layout(plan: Plan) -> object:
+def _firsts(ranked: list[Ranked], key: Callable[[Plan], Hashable]) -> set[int]:
+    numbers = classes([one.plan for one in ranked], key)
+    return set(np.unique(numbers, return_index=True)[1].tolist())
+
+
+def _layout(plan: Plan) -> Hashable:
     return train_degrees(plan.train), rollout_degrees(plan.rollout), plan.placement
+
+
+def _update(plan: Plan) -> Hashable:
+    train = plan.train
+    return _layout(plan), train.vpp, train.micro_batch, train.token_budget, train.recompute

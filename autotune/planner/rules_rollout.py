@@ -6,7 +6,7 @@ from autotune.core.plan import RolloutPlan, TrainPlan
 from autotune.core.problem import Problem, RolloutRule
 from autotune.planner.divisors import divisors, one_of
 from autotune.planner.margins import safe_gib, size_text
-from autotune.planner.memory_rollout import engine_memory
+from autotune.planner.memory_rollout import engine_memory, least_kv_tokens
 from autotune.planner.memory_state import resident_gib
 from autotune.planner.rules_train import split_widths
 
@@ -56,7 +56,7 @@ def rollout_tp_divides_heads(problem: Problem, plan: RolloutPlan) -> str | None:
 
 
 def rollout_tp_divides_widths(problem: Problem, plan: RolloutPlan) -> str | None:
-    for name, width in split_widths(problem.job.model).items():
+    for name, width in split_widths(problem).items():
         if width % plan.tp:
             return (
                 f"rollout tp={plan.tp} does not divide the {name} of {width}; "
@@ -80,6 +80,8 @@ def engine_splits_experts(problem: Problem, plan: RolloutPlan) -> str | None:
     ranks = f"the {plan.engine_ranks} ranks of a rollout engine"
     if plan.expert_parallel and plan.engine_ranks > experts.count:
         return f"{ranks} outnumber the {experts.count} experts; use at most {experts.count} ranks"
+    if plan.tp > experts.count and problem.job.model.family == "qwen3_moe":
+        return f"rollout tp={plan.tp} exceeds the {experts.count} experts; use at most that"
     if not plan.expert_parallel and experts.ffn % plan.engine_ranks:
         return (
             f"{ranks} do not divide the expert width of {experts.ffn}; turn on expert "
@@ -125,7 +127,7 @@ def weights_fit_the_share(problem: Problem, plan: RolloutPlan) -> str | None:
     engine = engine_memory(problem, plan)
     if engine.weights <= engine.share:
         return None
-    sequence = engine.kv_per_token * problem.job.workload.max_model_len
+    sequence = engine.kv_per_token * least_kv_tokens(problem)
     return (
         f"the rollout weights take {size_text(engine.weights)} on each device at tp={plan.tp}, "
         f"more than vLLM's share of {_share(problem, plan)}; "
@@ -139,7 +141,8 @@ def kv_cache_holds_a_sequence(
     """Without a training plan, as if training left nothing on the device."""
     engine, tokens = engine_memory(problem, plan), problem.job.workload.max_model_len
     counted = resident_gib(problem, train) if train and problem.choices.kv_counts_training else 0
-    taken, sequence = engine.weights + engine.working + counted, engine.kv_per_token * tokens
+    taken = engine.weights + engine.working + counted
+    sequence = engine.kv_per_token * least_kv_tokens(problem)
     if engine.share - taken >= sequence:
         return None
     parts = f"{size_text(engine.weights)} of weights"
@@ -188,5 +191,5 @@ def _shares_kv_heads(problem: Problem, tp: int) -> bool:
 
 def _tp_sizes(problem: Problem) -> str:
     model = problem.job.model
-    common = gcd(model.heads, problem.job.devices, *split_widths(model).values())
+    common = gcd(model.heads, problem.job.devices, *split_widths(problem).values())
     return one_of(tp for tp in divisors(common) if _shares_kv_heads(problem, tp))

@@ -3,7 +3,6 @@
 from dataclasses import fields
 from math import gcd
 
-from autotune.core.model import ModelShape
 from autotune.core.plan import TrainPlan
 from autotune.core.problem import Problem, TrainRule
 from autotune.planner.divisors import divides, divisors, one_of
@@ -47,7 +46,7 @@ def tp_divides_kv_heads(problem: Problem, plan: TrainPlan) -> str | None:
 
 
 def tp_divides_widths(problem: Problem, plan: TrainPlan) -> str | None:
-    for name, width in split_widths(problem.job.model).items():
+    for name, width in split_widths(problem).items():
         if width % plan.tp:
             return f"tp={plan.tp} does not divide the {name} of {width}; use {_tp_sizes(problem)}"
     return None
@@ -86,11 +85,10 @@ def stage_sizes_match_stages(problem: Problem, plan: TrainPlan) -> str | None:
         return f"{named} describe {len(sizes)} stages, but pp={plan.pp}; give one for each stage"
     if min(sizes) < 1:
         return f"{named} leave a stage without layers; give each at least 1"
-    if plan.vpp > 1 or plan.noop_layers:
+    # Which splits its first and last stage can express is for such a trainer to say.
+    if (plan.vpp > 1 or plan.noop_layers) and problem.choices.uneven_stages != "first_and_last":
         other = "no-op layers" if plan.noop_layers else f"{plan.vpp} virtual stages"
         return f"{named} cannot be combined with {other}; keep one of the two"
-    if problem.choices.uneven_stages == "first_and_last" and len(set(sizes[1:-1])) > 1:
-        return f"{named} differ between middle stages; only the first and the last may differ"
     return None
 
 
@@ -106,7 +104,7 @@ def noop_layers_are_in_range(problem: Problem, plan: TrainPlan) -> str | None:
 
 def virtual_stages_divide_layers(problem: Problem, plan: TrainPlan) -> str | None:
     layers = _slots(problem, plan)
-    if plan.vpp == 1 or (plan.pp > 1 and layers % (plan.pp * plan.vpp) == 0):
+    if plan.vpp == 1 or plan.stage_layers or (plan.pp > 1 and layers % (plan.pp * plan.vpp) == 0):
         return None
     if plan.pp == 1:
         return f"{plan.vpp} virtual stages need a pipeline, but pp=1; remove them or raise pp"
@@ -241,9 +239,10 @@ UPDATE_RULES: tuple[TrainRule, ...] = (dp_divides_mini_batch, micro_batch_divide
 FORWARD_RULES: tuple[TrainRule, ...] = (forward_micro_batch_divides_share,)
 
 
-def split_widths(model: ModelShape) -> dict[str, int]:
+def split_widths(problem: Problem) -> dict[str, int]:
     """Widths that TP cuts into equal parts, in training and in rollout."""
-    widths = {"vocabulary": model.vocab}
+    model = problem.job.model
+    widths = {} if problem.choices.pads_vocabulary else {"vocabulary": model.vocab}
     if not model.experts or model.experts.dense_layers:
         widths["FFN width"] = model.ffn
     if model.experts:
@@ -277,7 +276,7 @@ def _splits_kv_heads(problem: Problem, tp: int) -> bool:
 
 def _tp_sizes(problem: Problem) -> str:
     model = problem.job.model
-    common = gcd(model.heads, problem.job.devices, *split_widths(model).values())
+    common = gcd(model.heads, problem.job.devices, *split_widths(problem).values())
     return one_of(tp for tp in divisors(common) if _splits_kv_heads(problem, tp))
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import floor
+from math import ceil, floor
 
 from autotune.core.plan import RolloutPlan
 from autotune.core.problem import Problem
 from autotune.planner.divisors import divisors
 from autotune.planner.funnel import Funnel
 from autotune.planner.margins import safe_gib
-from autotune.planner.memory_rollout import engine_memory
+from autotune.planner.memory_rollout import engine_memory, least_kv_tokens
 from autotune.planner.rules_rollout import (
     ROLLOUT_RULES,
     batched_tokens_cover_sequences,
@@ -55,7 +55,8 @@ def rollout_candidates(
         kv_cache_too_small,
         pinned.pins,
     )
-    return funnel.sift("rollout plans", problem, plans, rules)
+    # From the roomiest down, so that a rule's example is the plan that came closest.
+    return funnel.sift("rollout plans", problem, reversed(plans), rules)[::-1]
 
 
 def _layouts(problem: Problem, pinned: Pinned, wide: bool) -> Iterator[RolloutPlan]:
@@ -96,7 +97,7 @@ def _settings(
     def spare_gib(plan: RolloutPlan) -> float:
         """Beyond a cache for every sequence that can run at once."""
         engine = engine_memory(problem, plan)
-        wanted = max(engine.kv_wanted, engine.kv_per_token * workload.max_model_len)
+        wanted = max(engine.kv_wanted, engine.kv_per_token * least_kv_tokens(problem))
         counted = resident_gib * problem.choices.kv_counts_training
         return engine.share - engine.weights - engine.working - counted - wanted
 
@@ -129,4 +130,4 @@ def _shares(problem: Problem) -> list[float]:
 
 
 def _power_of_two(least: float) -> int:
-    return 1 << (max(1, -int(-least // 1)) - 1).bit_length()
+    return 1 << (max(1, ceil(least)) - 1).bit_length()

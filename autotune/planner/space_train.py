@@ -73,9 +73,6 @@ def role_plan(problem: Problem, role: Role, funnel: Funnel) -> TrainPlan | None:
         for layout in layouts(view, own, pinned, funnel, wide=False)
         for size in _forward_options(view, pinned, layout)
     ]
-    # Where one key sets both sizes, they stay equal.
-    if own.micro_batch == own.forward_micro_batch:
-        candidates = [replace(plan, micro_batch=plan.forward_micro_batch) for plan in candidates]
     kind, rules = f"{role} plans", (*FORWARD_RULES, pinned.pins, *problem.rules.role)
     plans = funnel.sift(kind, view, candidates, rules)
     peaks = role_peak_gib(view, plans)

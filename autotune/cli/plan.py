@@ -1,0 +1,53 @@
+"""`autotune plan` and `autotune check`."""
+
+from typing import Annotated
+
+import typer
+
+from autotune.cli.options import ClusterFile, JobArguments, Json
+from autotune.cli.output import print_json
+
+Top = Annotated[int, typer.Option(min=1, metavar="N", help="How many plans to show.")]
+Probe = Annotated[
+    bool,
+    typer.Option("--probe", help="Measure the shown plans' memory, one rank on one device each."),
+]
+
+
+def plan(
+    arguments: JobArguments,
+    cluster: ClusterFile = None,
+    top: Top = 10,
+    probe: Probe = False,
+    as_json: Json = False,
+) -> None:
+    """Rank the plans that are valid and fit, without trials."""
+    from autotune.cli.plan_text import show_proposal
+    from autotune.launchers.session import open_session
+    from autotune.planning import proposal_document, propose
+
+    session = open_session(arguments, cluster)
+    proposal = propose(session, top, probe)
+    if as_json:
+        print_json(proposal_document(session, proposal))
+    else:
+        show_proposal(session, proposal)
+    if not proposal.ranking.plans:
+        raise typer.Exit(1)
+
+
+def check(arguments: JobArguments, cluster: ClusterFile = None, as_json: Json = False) -> None:
+    """Judge the config's own plan: it is invalid, overflows, is tight, or fits."""
+    from autotune.cli.plan_text import show_verdict
+    from autotune.launchers.session import open_session
+    from autotune.planner import advice
+    from autotune.planning import verdict_document
+
+    session = open_session(arguments, cluster)
+    verdict = advice.check(session.problem)
+    if as_json:
+        print_json(verdict_document(session, verdict))
+    else:
+        show_verdict(session, verdict)
+    if not (verdict.valid and verdict.fits):
+        raise typer.Exit(1)

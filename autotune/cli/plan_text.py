@@ -1,0 +1,173 @@
+"""What `plan` and `check` show in a terminal."""
+
+import shlex
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich.text import Text
+
+from autotune.cli.output import out, print_table, say
+from autotune.core.measurement import PHASES, Prediction
+from autotune.core.plan import Placement, Plan
+from autotune.core.problem import Problem
+from autotune.core.text import describe_rollout, describe_train
+from autotune.launchers.session import Session
+from autotune.planner.advice import PHASE_NAMES, Verdict
+from autotune.planner.margins import safe_gib, size_text
+from autotune.planner.rules import ROLES
+from autotune.planning import Proposal
+
+_BAR_WIDTH = 24
+_HEADLINES = {
+    "fits": ("The plan is valid and fits.", "green"),
+    "tight": ("The plan is valid but tight: its longest batches leave no headroom.", "yellow"),
+    "overflows": ("The plan is valid, but overflows:", "red"),
+    "invalid": ("The plan is not valid:", "red"),
+}
+
+
+def show_proposal(session: Session, proposal: Proposal) -> None:
+    problem, ranking = session.problem, proposal.ranking
+    _show_job(problem, proposal.warnings)
+    if fixed := problem.job.scope.fixed:
+        say(f"Held fixed: {' '.join(f'{name}={value}' for name, value in fixed.items())}", "dim")
+    if proposal.removed:
+        say()
+        print_table(
+            [">Removed", "Candidates", "Rule"],
+            (
+                [f"{one.count:,}", one.candidates, one.rule.replace("_", " ")]
+                for one in proposal.removed
+            ),
+        )
+    say()
+    if not ranking.plans:
+        _show_list("No plan is valid and fits:", proposal.remedies, "red")
+        return
+
+    say(f"Plans that are valid and fit: {ranking.feasible:,}. The fastest, by prediction:", "bold")
+    racked = any(len(set(one.plan.placement.racks)) > 1 for one in ranking.plans)
+    probed = bool(proposal.probes)
+    print_table(
+        [
+            ">#",
+            "Training",
+            "Rollout",
+            *["Racks"] * racked,
+            ">Step",
+            ">Peak",
+            *["Peak is"] * probed,
+        ],
+        (
+            [
+                str(place),
+                describe_train(one.plan.train),
+                describe_rollout(one.plan.rollout),
+                *[_racks(one.plan.placement)] * racked,
+                _seconds(one.prediction.step_seconds),
+                size_text(one.prediction.peak_gib),
+                *["probed" if one.probed else "predicted"] * probed,
+            ]
+            for place, one in enumerate(ranking.plans, start=1)
+        ),
+    )
+    best = ranking.plans[0]
+    if own := proposal.configured:
+        fits = "" if own.peak_gib <= safe_gib(problem) else ", without headroom"
+        say(
+            f"The config's own plan: {_seconds(own.step_seconds)} a step, "
+            f"peak {size_text(own.peak_gib)}{fits} (predicted)."
+        )
+    say()
+    say("Plan 1", "bold")
+    _show_plan(best.plan)
+    _show_phases(problem, best.prediction, best.probed)
+    say(f"To run it, append: {shlex.join(session.overrides(best.plan))}")
+
+
+def show_verdict(session: Session, verdict: Verdict) -> None:
+    problem = session.problem
+    _show_job(problem, verdict.warnings)
+    say()
+    _show_plan(problem.job.configured)
+    if verdict.prediction:
+        _show_phases(problem, verdict.prediction)
+    headline, style = _HEADLINES[verdict.state]
+    _show_list(headline, [*verdict.violations, *verdict.overflows], style)
+    if nearest := verdict.nearest:
+        say()
+        changes = [f"{name}: {was} -> {now}" for name, (was, now) in nearest.changes.items()]
+        lines = changes or ["the same plan; its overrides set the other keys right"]
+        _show_list("The nearest plan that works:", [*lines, *nearest.caveats], "bold")
+        say()
+        _show_phases(problem, nearest.prediction)
+        say(f"To run it, append: {shlex.join(session.overrides(nearest.plan))}")
+    elif verdict.remedies:
+        say()
+        _show_list("No other plan is valid and fits:", verdict.remedies, "bold")
+
+
+def _show_job(problem: Problem, warnings: Sequence[str]) -> None:
+    job, topology, device = problem.job, problem.topology, problem.topology.device
+    say(f"{job.model_name} on {job.devices} x {device.name} ({job.trainer})", "bold")
+    capped = ", capped by device_memory_gib" if topology.capacity_gib < device.usable_gib else ""
+    say(
+        f"Device memory: {size_text(device.memory_gib)} (source: {device.memory_source}); "
+        f"{size_text(topology.capacity_gib)} usable{capped}; "
+        f"proposals peak at {size_text(safe_gib(problem))} or less."
+    )
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+
+
+def _show_plan(plan: Plan) -> None:
+    say(f"  training   {describe_train(plan.train)}")
+    say(f"  rollout    {describe_rollout(plan.rollout)}")
+    for role in ROLES:
+        if own := getattr(plan, role):
+            say(f"  {role:<10} {describe_train(own)}")
+    say()
+
+
+def _show_phases(problem: Problem, prediction: Prediction, probed: bool = False) -> None:
+    rows: list[list[str | Text]] = [
+        [
+            PHASE_NAMES[phase],
+            _seconds(prediction.phase_seconds[phase]),
+            size_text(prediction.phase_peak_gib[phase]),
+            _bar(problem, prediction.phase_peak_gib[phase]),
+        ]
+        for phase in PHASES
+    ]
+    peak = ">Peak, probed" if probed else ">Peak, predicted"
+    print_table(["Phase", ">Time, predicted", peak, "Device memory"], rows)
+    offloaded = f"; {size_text(prediction.host_gib)} of host RAM on each node for offload"
+    say(
+        f"A step: {_seconds(prediction.step_seconds)} +/- {prediction.relative_error:.0%}"
+        f"{offloaded if prediction.host_gib else ''}."
+    )
+    say()
+
+
+def _bar(problem: Problem, gib: float) -> Text:
+    share = gib / problem.topology.capacity_gib
+    filled = min(_BAR_WIDTH, round(share * _BAR_WIDTH))
+    full, empty = "█░" if out.encoding.startswith("utf") else "#."
+    style = "red" if share > 1 else "yellow" if gib > safe_gib(problem) else "green"
+    rest = empty * (_BAR_WIDTH - filled)
+    return Text.assemble((full * filled, style), (rest, "dim"), f" {share:4.0%}")
+
+
+def _show_list(headline: str, lines: Sequence[str], style: str) -> None:
+    say(headline, style)
+    for line in lines:
+        say(f"  - {line}")
+
+
+def _racks(placement: Placement) -> str:
+    runs = [f"{rack or '?'}*{len(list(nodes))}" for rack, nodes in groupby(placement.racks)]
+    return " ".join(runs if len(runs) <= 4 else [*runs[:4], "..."])
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
