@@ -109,8 +109,10 @@ def log_prob_seconds(problem: Problem, plans: TrainTable, lengths: Lengths, c: C
     shared_reference = job.workload.reference and not job.configured.reference
     passes = job.workload.old_log_probs + shared_reference
     seconds = passes * forward_seconds(problem, plans, lengths, c)
-    if shared_reference and problem.choices.reference_offloaded and not job.model.lora:
+    if shared_reference and not job.model.lora:
+        offloaded = problem.choices.reference_offloaded
         held = plans.layout.parameters + plans.layout.expert_parameters
+        held = held * (plans.offload_params if offloaded == "with_params" else offloaded)
         seconds = seconds + 2 * held * job.model.bytes_per_value / (c.host_gb_per_second * 1e9)
     return seconds
 
@@ -125,7 +127,9 @@ def _fitted(problem: Problem, probes: Sequence[Probe]) -> Constants:
     nudges = np.vstack([np.zeros(len(PRIORS)), nudge * np.eye(len(PRIORS))])
     deviations = np.zeros(len(PRIORS))
     for _ in range(4):  # Gauss-Newton steps
-        modelled = np.log(probe_seconds(problem, table, constants_at(problem, deviations + nudges)))
+        modelled = np.log(
+            probe_seconds(problem, table, constants_at(problem, deviations + nudges))
+        )
         slopes = (modelled[1:] - modelled[0]) / nudge
         covariance = slopes.T @ slopes + _PROBE_ERROR**2 * np.eye(len(timed))
         missed = measured - modelled[0] + deviations @ slopes

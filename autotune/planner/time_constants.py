@@ -30,9 +30,11 @@ class Constants:
     memory_efficiency: Annotated[Array, Prior(0.75, 0.2, cpu=(0.75, 0.7))]
     half_speed_width: Annotated[Array, Prior(100, 0.7, cpu=(20, 0.7))]  # of a rank's matrix
     half_speed_tokens: Annotated[Array, Prior(100, 0.8, cpu=(20, 0.8))]  # rows of one matmul
-    elementwise_passes: Annotated[Array, Prior(1, 0.5)]  # over activations, against those counted
+    elementwise_passes: Annotated[Array, Prior(1, 0.6)]  # over activations, against those counted
     backward_cost: Annotated[Array, Prior(2, 0.08)]  # in forward passes
-    launch_seconds: Annotated[Array, Prior(5e-4, 0.7, cpu=(8e-4, 0.7))]  # one layer, one pass
+    launch_seconds: Annotated[Array, Prior(9e-4, 0.6, cpu=(8e-4, 0.7))]  # one layer, one pass
+    collective_launch: Annotated[Array, Prior(0.5, 0.8)]  # what TP or CP adds to that, as a share
+    pipeline_launch: Annotated[Array, Prior(0.2, 1.5)]  # and waiting on other stages
     optimizer_bytes: Annotated[Array, Prior(40, 0.5)]  # moved for each parameter in one update
     expert_imbalance: Annotated[Array, Prior(0.2, 0.7)]  # extra load on the busiest expert rank
 
@@ -47,10 +49,11 @@ class Constants:
     ep_exposure: Annotated[Array, Prior(1.3, 0.5)]
     pp_exposure: Annotated[Array, Prior(1, 0.8)]
     gradient_exposure: Annotated[Array, Prior(0.7, 0.6)]
+    all_reduce_cost: Annotated[Array, Prior(1.6, 0.4)]  # in reduce-scatters; trees make it cheap
     gradient_overlap: Annotated[Array, Prior(0.5, 0.8)]  # share of a backward pass that hides it
     gather_exposure: Annotated[Array, Prior(1, 0.9)]  # of parameters, after a sharded update
     bubble: Annotated[Array, Prior(1, 0.2, cpu=(0.7, 0.5))]  # CPU ranks share idle cores
-    head_imbalance: Annotated[Array, Prior(0.8, 0.6)]  # of the output layer, left on one stage
+    head_imbalance: Annotated[Array, Prior(0.6, 1.2)]  # of the output layer, left on one stage
     host_gb_per_second: Annotated[Array, Prior(12, 0.6, cpu=(4, 0.8))]
     reshard_passes: Annotated[Array, Prior(3, 0.8)]  # times that the weights cross a link
 

@@ -175,8 +175,11 @@ def _layer(
         device = device + memory_seconds(problem, c, held * layout.trained * 2 * _GRADIENT_BYTES)
 
     crossings = 1 + again + backward  # a backward pass communicates as much as a forward one
-    launches = crossings * (1 + routed + 0.3 * (tp > 1) + 0.3 * (layout.cp.size > 1))
+    collectives = np.log2(tp * layout.cp.size) ** 0.5
+    launches = crossings * (1 + routed + c.collective_launch * collectives)
     if links:
+        # A stage that waits for its neighbours cannot queue kernels ahead of the device.
+        launches = launches * (1 + c.pipeline_launch * (layout.pp.size > 1))
         device = device + crossings * _layer_links(problem, plans, c, tokens, routed_tokens)
     return with_host(problem, device, launches * c.launch_seconds)
 
@@ -237,7 +240,7 @@ def _optimizer_step(
         gather = gather + group.gather(c, trained * model.bytes_per_value, buckets)
         updated = updated + trained / np.where(sharded, group.size, 1)
 
-    reduce = reduce * np.where(sharded, 1, 2) * c.gradient_exposure
+    reduce = reduce * np.where(sharded, 1, c.all_reduce_cost) * c.gradient_exposure
     hidden = backward * np.minimum(c.gradient_overlap, 1) * kernels.overlap_grad_reduce
     # The last bucket can never be hidden.
     reduce = np.maximum(reduce - hidden, reduce / 4)

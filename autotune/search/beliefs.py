@@ -1,0 +1,192 @@
+"""All that is believed after one set of observations, and what follows for a list of plans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from autotune.core.measurement import Phase, Probe
+from autotune.core.plan import Plan
+from autotune.core.problem import Problem
+from autotune.core.study import Trial
+from autotune.planner.margins import safe_gib
+from autotune.planner.time_constants import Array
+from autotune.planner.time_lengths import Lengths
+from autotune.search import failures, features, timings
+from autotune.search.batch import Batch, Footprint, describe, phases_of
+from autotune.search.earlier import Earlier
+from autotune.search.fit import FitBelief
+from autotune.search.shortlist import Shortlist
+from autotune.search.speed import SpeedBelief
+
+Side = Literal["train", "rollout"]
+
+_MEMORY_FAILURES = ("oom", "kv_cache_too_small")
+_BLAME: dict[Phase | None, dict[Side, float]] = {
+    "rollout": {"rollout": 1},
+    "reshard": {"train": 0.7, "rollout": 0.7},
+    "log_probs": {"train": 1},
+    "update": {"train": 1},
+    None: {"train": 0.8, "rollout": 0.6},
+}
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """Arrays have a row for each world and a column for each plan."""
+
+    plans: Sequence[Plan]
+    footprint: Footprint
+    phase_seconds: dict[Phase, Array]
+    step_seconds: Array
+    chance: Array  # of running, and of fitting at the longest sequences
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    problem: Problem
+    shortlist: Shortlist | None  # None for an empty space
+    trials: Sequence[Trial]
+    probes: Sequence[tuple[Probe, bool]]  # each with whether it is exact
+    earlier: Sequence[Earlier]
+    seed: int
+
+    @cached_property
+    def lengths(self) -> Lengths:
+        return timings.measured_lengths(self.problem, self.trials)
+
+    @cached_property
+    def speed(self) -> SpeedBelief:
+        series = timings.trial_series(0, self.problem, self.trials)
+        series += timings.probe_series(self.problem, [probe for probe, _ in self.probes])
+        for number, study in enumerate(self.earlier, start=1):
+            series += [replace(one, study=number) for one in study.series]
+        return SpeedBelief(series, [study.trust for study in self.earlier], self.seed)
+
+    @cached_property
+    def fit(self) -> FitBelief:
+        studies = [(self.problem, self.trials, 1.0)]
+        studies += [(study.problem, study.trials, study.trust / 2) for study in self.earlier]
+        return FitBelief(studies, self.probes, self.seed)
+
+    def candidates(self) -> list[Plan]:
+        """Untried plans that deserve a close look."""
+        if not (shortlist := self.shortlist):
+            return []
+        train = np.maximum(self.fit.training_chance(self.problem, shortlist.train_memory), 1e-9)
+        train *= self._chance_to_run("train", shortlist.training)
+        rollout = np.maximum(self.fit.generation_chance(shortlist.footprint), 1e-9)
+        rollout *= self._chance_to_run("rollout", shortlist.generation)
+        if self._ruled_out:
+            train *= [plan not in self._ruled_out for plan in shortlist.trains]
+            rollout *= [plan not in self._ruled_out for plan in shortlist.rollouts]
+        tried = {trial.request.plan for trial in self.trials}
+        return shortlist.plans(self.speed, self.lengths, (train, rollout), tried)
+
+    def outlook(self, plans: Sequence[Plan]) -> Outlook:
+        batch, footprint = describe(self.problem, plans)
+        seconds = {
+            phase: self.speed.seconds(phase, batch, self.lengths)
+            for phase in phases_of(self.problem)
+        }
+        steps = np.sum(list(seconds.values()), axis=0)
+        steps += timings.untimed_seconds(self.problem, self.trials)
+
+        proven = np.array([plan.train in self._proven for plan in plans])
+        runs = self._chance_to_run("train", batch) * self._chance_to_run("rollout", batch)
+        chance = self.fit.chances(footprint, proven) * runs
+        for column, plan in enumerate(plans):
+            if plan in self._ruled_out or {plan.train, plan.rollout} & self._ruled_out:
+                chance[:, column] = 0
+            elif plan in self.ran:
+                chance[:, column] = 1
+        return Outlook(plans, footprint, seconds, steps, chance)
+
+    def shrinkage(self, plan: Plan, prompts: int) -> float:
+        """A step on fewer prompts, as a share of a full one."""
+        smaller = timings.at_size(self.problem, prompts)
+        seconds = []
+        for problem in (smaller, self.problem):
+            batch, _ = describe(problem, [plan])
+            phases = [self.speed.seconds(p, batch, self.lengths) for p in phases_of(problem)]
+            untimed = timings.untimed_seconds(self.problem, self.trials)
+            share = problem.job.workload.prompts / self.problem.job.workload.prompts
+            seconds.append(float(np.median(np.sum(phases, axis=0))) + untimed * share)
+        return seconds[0] / seconds[1]
+
+    @cached_property
+    def ran(self) -> dict[Plan, None]:
+        """Plans that were timed and never failed, in order."""
+        timed = (trial.request.plan for trial in self.trials if trial.measurement.timed)
+        return dict.fromkeys(plan for plan in timed if plan not in self._ruled_out)
+
+    @cached_property
+    def _ruled_out(self) -> set[object]:
+        """Plans, and training or rollout plans, that are known not to run or not to fit."""
+        out: set[object] = set()
+        safe = safe_gib(self.problem)
+        for probe, exact in self.probes:
+            tight = probe.train and max(probe.peak_gib.values(), default=0) > safe
+            if exact and (tight or probe.status in _MEMORY_FAILURES):
+                out.add(probe.train or probe.rollout)
+        for trial in self.trials:
+            plan, found = trial.request.plan, trial.measurement
+            if found.status in ("ok", "stopped"):
+                continue
+            out.add(plan)
+            # A lost link may be the placement's fault, and a rollout's memory its partner's.
+            in_training = found.failed_phase in ("log_probs", "update")
+            if in_training and found.status in ("oom", "crashed", "refused"):
+                if found.status != "oom" or self.problem.choices.rollout_sleeps:
+                    out.add(plan.train)
+            elif found.failed_phase == "rollout" and found.status in ("crashed", "refused"):
+                out.add(plan.rollout)
+        return out
+
+    @cached_property
+    def _proven(self) -> set[object]:
+        """Training plans that fit at the longest sequences."""
+        probed = {probe.train for probe, exact in self.probes if exact and probe.status == "ok"}
+        longest = (trial for trial in self.trials if trial.request.purpose == "longest")
+        return {*probed, *(t.request.plan.train for t in longest if t.measurement.status == "ok")}
+
+    def _chance_to_run(self, side: Side, batch: Batch) -> Array:
+        tried, failed = self._blame[side]
+        if not failed.any() or not self.shortlist:
+            return np.ones(len(batch.kv_tokens))
+        every = self.shortlist.training if side == "train" else self.shortlist.generation
+        known = self._points(side, every)
+        bounds = known.min(axis=0), known.max(axis=0)
+        return failures.chance_to_run(self._points(side, batch), tried, failed, bounds)
+
+    @cached_property
+    def _blame(self) -> dict[Side, tuple[Array, Array]]:
+        """For each side, the points that ran or may be at fault, and the chance that they are."""
+        trials = [
+            *self.trials,
+            *(trial for study in self.earlier for trial in study.failures_and_runs),
+        ]
+        if all(trial.measurement.status in ("ok", "stopped") for trial in trials):
+            return dict.fromkeys(("train", "rollout"), (np.zeros((0, 0)), np.zeros(0)))
+        batch, footprint = describe(self.problem, [trial.request.plan for trial in trials])
+        # An overflow that memory cannot explain counts as a failure of its kind.
+        surprise = self.fit.chances(footprint, np.zeros(len(trials), bool)).mean(axis=0)
+        statuses = np.array([trial.measurement.status for trial in trials])
+        ran = np.isin(statuses, ("ok", "stopped"))
+        weight = np.where(np.isin(statuses, _MEMORY_FAILURES), surprise * (surprise > 0.3), ~ran)
+        generates = self.problem.job.workload.max_response_tokens > 0
+        phases = [t.measurement.failed_phase if generates else "update" for t in trials]
+
+        def of(side: Side) -> tuple[Array, Array]:
+            failed = weight * [_BLAME[phase].get(side, 0) for phase in phases]
+            telling = ran | (failed > 0)
+            return self._points(side, batch)[telling], failed[telling]
+
+        return {"train": of("train"), "rollout": of("rollout")}
+
+    def _points(self, side: Side, batch: Batch) -> Array:
+        if side == "train":
+            return features.of_training(batch.train)
+        return batch.features("rollout", self.lengths)

@@ -1,0 +1,104 @@
+"""What is believed of every plan's speed.
+
+The belief is a set of equally likely worlds. Each has its own physical constants, moved towards
+the timings by an ensemble smoother, and its own draw of what the time model misses, from a
+Gaussian process over the settings of each phase.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from autotune.planner.time_constants import PRIORS, Array, constants_at
+from autotune.planner.time_lengths import Lengths
+from autotune.search import features
+from autotune.search.batch import Batch, Component
+from autotune.search.residuals import Residuals
+from autotune.search.timings import Series
+
+WORLDS = 512
+_SMOOTHING_STEPS = (28 / 3, 7, 4, 2)  # noise inflations whose reciprocals sum to 1
+_MAX_DEVIATIONS = 4.5
+_COMPONENTS: tuple[Component, ...] = ("rollout", "reshard", "log_probs", "update", "probe")
+
+
+class SpeedBelief:
+    def __init__(self, series: Sequence[Series], trust: Sequence[float], seed: int) -> None:
+        """`trust` is the chance, for each earlier study in turn, that it describes this job."""
+        self._seed = seed
+        self._deviations = _prior_deviations(seed)
+        measured = np.array([timing.log_seconds for s in series for timing in s.timings])
+        modelled, shares = _modelled(series, self._deviations)
+        self._residuals = Residuals(series, shares, measured - modelled, trust)
+        if series:
+            rng = np.random.default_rng([seed, 1])
+            for inflation in _SMOOTHING_STEPS:
+                self._smooth(measured - modelled, inflation * self._residuals.covariance, rng)
+                modelled, _ = _modelled(series, self._deviations)
+        self._weights = np.linalg.solve(self._residuals.covariance, (measured - modelled).T)
+
+    def seconds(self, component: Component, batch: Batch, lengths: Lengths) -> Array:
+        """A row for each world, a column for each plan."""
+        points = batch.features(component, lengths)
+        first, positions = features.distinct(points)
+        seconds, shared = self._expected(component, batch.take(first), lengths, slice(None))
+        left = self._residuals.among(component, points[first])
+        left -= shared @ np.linalg.solve(self._residuals.covariance, shared.T)
+        rng = np.random.default_rng([self._seed, 2, _COMPONENTS.index(component)])
+        factor = np.linalg.cholesky(left + 1e-8 * np.eye(len(left)))
+        return (seconds * np.exp(_paired(rng, len(left)) @ factor.T))[:, positions]
+
+    def rough_seconds(
+        self, component: Component, batch: Batch, lengths: Lengths, worlds: int
+    ) -> Array:
+        """For long lists: a few worlds, and of the residual only its mean."""
+        first, positions = features.distinct(batch.features(component, lengths))
+        seconds, _ = self._expected(component, batch.take(first), lengths, slice(worlds))
+        return seconds[:, positions]
+
+    def _expected(
+        self, component: Component, batch: Batch, lengths: Lengths, worlds: slice
+    ) -> tuple[Array, Array]:
+        constants = constants_at(batch.problem, self._deviations[worlds])
+        shared = self._residuals.with_timings(component, batch.features(component, lengths))
+        correction = np.exp(shared @ self._weights[:, worlds]).T
+        return batch.seconds(component, lengths, constants) * correction, shared
+
+    def _smooth(self, missed: Array, covariance: Array, rng: np.random.Generator) -> None:
+        anomalies = missed.mean(axis=0) - missed
+        spread = anomalies.T @ anomalies / WORLDS
+        cross = anomalies.T @ (self._deviations - self._deviations.mean(axis=0)) / WORLDS
+        jitter = _paired(rng, len(covariance)) @ np.linalg.cholesky(covariance).T
+        moved = self._deviations + (missed + jitter) @ np.linalg.solve(spread + covariance, cross)
+        self._deviations = np.clip(moved, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+
+
+@lru_cache(maxsize=8)
+def _prior_deviations(seed: int) -> Array:
+    """Exactly uncorrelated, so that a timing moves no constant that it does not depend on."""
+    draws = _paired(np.random.default_rng([seed, 0]), len(PRIORS))
+    return np.linalg.solve(np.linalg.cholesky(draws.T @ draws / WORLDS), draws.T).T
+
+
+def _paired(rng: np.random.Generator, columns: int) -> Array:
+    """Standard normal draws, each followed by its mirror image."""
+    half = rng.standard_normal((WORLDS // 2, 1, columns))
+    return np.concatenate([half, -half], axis=1).reshape(WORLDS, columns)
+
+
+def _modelled(
+    series: Sequence[Series], deviations: Array
+) -> tuple[Array, list[dict[Component, float]]]:
+    """Log seconds of every timing in every world, and the share of each component in it."""
+    columns, shares = [np.zeros((WORLDS, 0))], []
+    for one in series:
+        constants = constants_at(one.batch.problem, deviations)
+        needed = {component for timing in one.timings for component in timing.components}
+        seconds = {name: one.batch.seconds(name, one.lengths, constants) for name in needed}
+        for timing in one.timings:
+            parts = {name: seconds[name][:, timing.row] for name in timing.components}
+            total = np.sum(list(parts.values()), axis=0)
+            columns.append(np.log(total)[:, None])
+            shares.append({name: float(np.mean(part / total)) for name, part in parts.items()})
+    return np.hstack(columns), shares
