@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from statistics import median, median_high
 from time import perf_counter
 from typing import Any
@@ -110,7 +110,7 @@ def summarise(
 
 def _ring(items: Sequence[int]) -> Iterator[list[tuple[int, int]]]:
     """Every pair of neighbours round a ring, in turns within which no item appears twice."""
-    pairs = list(zip(items, items[1:], strict=False))
+    pairs = list(pairwise(items))
     yield pairs[0::2]
     if len(items) > 2:
         closing = [(items[0], items[-1])]

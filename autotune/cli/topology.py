@@ -93,9 +93,7 @@ def _tree(topology: "Topology") -> list[str]:
         lines += [f"{stem} ├── {node}" for node in racks[rack][:-1]]
         lines.append(f"{stem} └── {racks[rack][-1]}")
     if topology.other_nodes:
-        lines.append(
-            f"{topology.other_nodes} other node(s): without these devices, or not in autotune.nodes"
-        )
+        lines.append(f"{topology.other_nodes} more node(s), without these devices or not allowed")
     if device.kind == "cpu":
         lines.append("CPU ranks share their node's RAM, and run only with autotune.device: cpu")
     return [" ".join(line.splitlines()) for line in lines]

@@ -97,7 +97,7 @@ def build_topology(nodes: Sequence[RayNode], settings: Settings) -> Topology:
         wanted = {"npu": "NPU", "cuda": "GPU"}.get(settings.device or "", "NPU or GPU")
         among = " among autotune.nodes" if settings.nodes else ""
         raise SetupError(
-            f"none of the Ray cluster's {alive} alive node(s){among} has an {wanted} resource; "
+            f"the Ray cluster has {alive} alive node(s), but no {wanted} resource{among}; "
             """declare them, as in `ray start --resources='{"NPU": 8}'`, or describe another """
             "cluster with --cluster FILE"
         )

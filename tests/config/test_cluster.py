@@ -1,0 +1,95 @@
+from collections import Counter
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.cache.fingerprint import hardware_key
+from autotune.config.cluster import cluster_document, read_cluster
+from autotune.core.errors import InputError
+from autotune.core.settings import Settings
+from autotune.planner.catalogue import cpu_device, describe_device
+from support.jobs import make_topology
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("cluster") / "cluster.yaml"
+
+    def read(text, **changes):
+        path.write_text(text)
+        return read_cluster(path, Settings(**changes))
+
+    return read
+
+
+def test_racks(read):
+    topology = read(
+        "{device: Ascend910B3, devices_per_node: 8, racks: {a: 2, 7: 1}}", device_memory_gib=30
+    )
+    assert [node.rack for node in topology.nodes] == ["a", "a", "7"]
+    assert (topology.devices, topology.device.tflops, topology.capacity_gib) == (24, 313, 30)
+
+
+def test_nodes_beyond_the_racks_have_none(read):
+    topology = read("{device: A3, racks: {a: 1}, nodes: 3}")
+    assert Counter(node.rack for node in topology.nodes) == {"a": 1, "": 2}
+    assert topology.devices_per_node == 16
+
+
+def test_figures_can_be_overridden(read):
+    device = read(
+        "{device: H100, nodes: 1, memory_gib: 40, tflops: 500, cross_rack_gb_per_second: 3}"
+    ).device
+    assert (device.memory_gib, device.tflops, device.cross_rack_link.gb_per_second) == (40, 500, 3)
+    assert device.usable_gib < 40
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{device: Ascend910B33, nodes: 1}", "did you mean Ascend910B3"),
+        ("{device: X, nodes: 1}", "add memory_gib"),
+        ("{nodes: 1}", "device is missing"),
+        ("{device: A2}", "give the nodes"),
+        ("{device: A2, rack: {a: 1}}", "did you mean racks"),
+        ("{device: A2, racks: {a: 2}, nodes: 1}", "racks hold 2 nodes"),
+        ("{device: A2, racks: {a: 0}}", "racks.a is 0"),
+        ("{device: A2, racks: [a, b]}", "racks is"),
+        ("{device: A2, nodes: true}", "nodes is True"),
+        ("{device: A2, nodes: 1000000000000}", "16384"),
+        ("{device: A2, racks: {a: 16000, b: 16000}}", "limit of 16,384"),
+        ("{device: A2, nodes: 1, devices_per_node: 100000}", "128"),
+        ("{device: A2, nodes: 1, memory_gib: .nan}", "memory_gib"),
+        ("{device: A2, nodes: 1, tflops: -1}", "tflops"),
+        ("{device: A2, nodes: 1, usable_gib: 99}", "more than the device's memory"),
+    ],
+)
+def test_bad_files(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.dictionaries(
+        st.sampled_from(["", "0", "007", "1e3", "a b", "no", "é", "a.b", "${x}"]),
+        st.integers(1, 4),
+        min_size=1,
+    ),
+    st.sampled_from(
+        [
+            describe_device("npu", "A2"),
+            describe_device("npu", "910B4", 64),
+            describe_device("npu", "NPU"),
+            describe_device("cuda", "NVIDIA L40S", 45),
+            cpu_device(24, 4),
+        ]
+    ),
+)
+def test_the_printed_form_reads_back_to_the_same_hardware(read, racks, device):
+    topology = make_topology(racks, 4, device)
+    again = read(yaml.safe_dump(cluster_document(topology)))
+    assert hardware_key(again) == hardware_key(topology)
+    assert again.capacity_gib == pytest.approx(topology.capacity_gib, abs=0.01)
