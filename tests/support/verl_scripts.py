@@ -31,7 +31,8 @@ class _Reader:
         self.arrays = {}
 
     def read(self, text):
-        text = re.sub(r"(?m)(^|\s)#.*", "", text).replace("\\\n", " ")
+        text = re.sub(r"(?m)(^|\s)#.*", "", text)
+        text = re.sub(r"\\\n(\s*\))?", lambda end: "\n)" if end[1] else " ", text)
         statements = re.findall(r"(?ms)^[ \t]*(\w+\+?=\(\s*$.*?^\s*\)|\S[^\n]*)", text)
         branches = []  # for each open `if` or `case`: [in force, one was taken, case word]
         for statement in map(str.strip, statements):

@@ -3,10 +3,8 @@
 verl loads this file as `data.custom_cls.path`, before it makes its resource pool.
 """
 
-import asyncio
 import json
 import os
-import time
 from pathlib import Path
 
 import ray
@@ -59,7 +57,6 @@ class TrainingWorker(Worker):
 
     @register(dispatch_mode=_BY_REPLICA)
     def update_actor(self, data):
-        time.sleep(float(os.getenv("STAND_IN_OFFLOAD_SECONDS", "0")) * self.megatron.param_offload)
         metrics = {"mfu": [0.1], "grad_norm": [0.5], "perf/max_memory_allocated_gb": [12.0]}
         return tensordict_utils.get_tensordict({}, {"metrics": metrics})
 
@@ -85,7 +82,6 @@ class Server:
         self.requests += 1
         if os.getenv("STAND_IN_FAIL") and self.requests % 8 == 0:
             raise RuntimeError("the engine lost this request")
-        await asyncio.sleep(0)
         tokens = [3 + index % 5 for index in range(200)]
         versions = {"min_global_steps": 0, "max_global_steps": 0}
         log_probs = [-0.1 * token for token in tokens]

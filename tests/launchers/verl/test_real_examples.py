@@ -84,7 +84,9 @@ def assert_in_effect(plan, seen):
         assert (engine["virtual_pipeline_model_parallel_size"] or 1) == train["vpp"]
         assert engine["sequence_parallel"] == train["sp"]
         options, stages = engine["override_transformer_config"], train["stage_layers"]
-        first, last = (options.get(f"num_layers_in_{end}_pipeline_stage") for end in ("first", "last"))
+        first, last = (
+            options.get(f"num_layers_in_{end}_pipeline_stage") for end in ("first", "last")
+        )
         assert bool(first or last) == bool(stages)
         if stages:
             others = stages[bool(first) : len(stages) - bool(last)]
