@@ -32,6 +32,7 @@ _DENSE_ERROR = 0.08
 _EXPERT_ERROR = 0.2
 
 _TELLING = ("ok", "oom")  # other probes say nothing about memory
+_NO_ROOM = ("oom", "kv_cache_too_small")
 
 state_settings = attrgetter(
     "tp", "pp", "cp", "ep", "dp", "etp", "ep_spans_tp", "vpp", "stage_layers", "noop_layers",
@@ -132,12 +133,13 @@ def rollout_memory(
     engines = [engine_memory(problem, plan) for plan in plans]
     memory = RolloutMemory(*columns(engines, *(field.name for field in fields(RolloutMemory))))
     # Probes decode with megatron-core, so they tell nothing of the memory that vLLM works in.
-    rooms = {p.rollout: p.kv_room_gib for p in probes if p.kv_room_gib is not None}
-    if not rooms or not problem.choices.kv_on_demand:
+    if not problem.choices.kv_on_demand:
         return memory
-    room = np.array([rooms.get(plan, np.nan) for plan in plans])
-    probed = np.maximum(memory.share - memory.weights - room, 0)
-    return replace(memory, working=np.where(np.isnan(room), memory.working, probed))
+    peaks = {one.rollout: one.peak_gib.get("rollout", np.nan) for one in probes}
+    peaks |= {one.rollout: np.inf for one in probes if one.status in _NO_ROOM}
+    peak = np.minimum([peaks.get(plan, np.nan) for plan in plans], memory.share)
+    probed = np.maximum(peak - memory.weights, 0)
+    return replace(memory, working=np.where(np.isnan(peak), memory.working, probed))
 
 
 def pair_memory(problem: Problem, train: TrainMemory, rollout: RolloutMemory) -> PairMemory:

@@ -58,6 +58,14 @@ def boundary(model: ModelShape, split: Split) -> Floats:
     return model.hidden * model.bytes_per_value / split.sp
 
 
+def unfused_norms(model: ModelShape, split: Split) -> Floats:
+    """What a layer's norms keep beyond a fused kernel: input and normalised values, in fp32."""
+    widths = 2 * model.hidden / split.sp
+    if model.qk_norm and not model.latent_attention:
+        widths = widths + (model.heads + model.kv_heads) * model.head_dim / split.tp
+    return widths * (2 * FP32 - model.bytes_per_value)
+
+
 def attention_saved(model: ModelShape, kernels: Kernels, split: Split, length: int) -> Floats:
     """With both norms of the layer, each of which keeps its input and its output."""
     if mla := model.latent_attention:
@@ -93,7 +101,8 @@ def experts_saved(model: ModelShape, kernels: Kernels, split: Split) -> Floats:
     if not (experts := model.experts):
         return np.zeros_like(split.tp)
     copies = _inner_copies(model, kernels)
-    routed = routed_tokens(model, split) * (model.hidden + copies * experts.ffn)
+    weighted = not kernels.fused_swiglu  # the product with the router's weight is one copy more
+    routed = routed_tokens(model, split) * (model.hidden + (copies + weighted) * experts.ffn)
     values = routed + copies * experts.shared_ffn / split.tp
     return values * model.bytes_per_value + 2 * experts.count * FP32 / split.sp
 

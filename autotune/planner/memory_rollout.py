@@ -52,7 +52,8 @@ def least_kv_tokens(problem: Problem) -> int:
 def _busiest_layer_values(problem: Problem, plan: RolloutPlan) -> float:
     """For each token: the residual, its norm and the output, beside the MLP's inner tensors."""
     model = problem.job.model
-    inner = 3 if model.gated_mlp else 2
+    # vLLM fuses the gate; megatron-core's decoder also holds the gate and the linear half.
+    inner = 2 if not model.gated_mlp else 5 if problem.choices.kv_on_demand else 3
     mlp = inner * model.ffn / plan.tp
     if experts := model.experts:
         routed = experts.topk * (2 * model.hidden + inner * experts.ffn)

@@ -79,6 +79,8 @@ def _update_bytes(
 
     edge = count.boundary(model, split)
     attention = count.attention_saved(model, kernels, split, length)
+    if not kernels.fused_norm and problem.topology.device.kind != "cuda":  # torch fuses it there
+        attention = attention + count.unfused_norms(model, split)
     dense_layer = attention + count.dense_saved(model, kernels, split)
     expert_layer = attention + count.experts_saved(model, kernels, split)
     # Recompute starts from a stage's first layer, and dense layers come first.

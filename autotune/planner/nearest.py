@@ -87,9 +87,9 @@ def _put_back(space: Space, plan: Plan) -> Plan:
         if not candidate.obeys(problem.job.scope.fixed) or rules.violations(problem, candidate):
             return False
         for role in rules.ROLES:
-            if part := getattr(candidate, role):
-                if role_peak_gib(rules.role_problem(problem, role), [part])[0] > safe_gib(problem):
-                    return False
+            view = (part := getattr(candidate, role)) and rules.role_problem(problem, role)
+            if view and role_peak_gib(view, [part])[0] > safe_gib(problem):
+                return False
         return bool(plan_memory(problem, [candidate]).fits[0])
 
     parts = [part for part in ("train", "rollout", *rules.ROLES) if getattr(plan, part)]

@@ -115,7 +115,7 @@ class Space:
 
 
 def build_space(problem: Problem) -> Space:
-    """Candidates pass every rule and obey every pin. Some may be predicted to overflow a little."""
+    """Candidates pass every rule and obey every pin. Some may overflow a little."""
     if reasons := job_violations(problem):
         return Space(problem, (), (), removed=tuple(Removed("jobs", "job", 1, r) for r in reasons))
     space = _built(problem, wide=False)

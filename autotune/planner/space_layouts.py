@@ -51,7 +51,7 @@ def _candidates(
     for tp, pp, cp in _degrees(problem, base, pinned, wide):
         if pp not in splits:
             splits[pp] = _stage_splits(problem, pinned, pp)
-        # Without SP a dense model does the same work in more memory, so only a user's choice stays.
+        # Without SP a dense model does the same work in more memory, so only the user's stays.
         plain = not job.model.experts and base.tp > 1 and not base.sp
         sequence = pinned.options("sp", [True, not plain]) if tp > 1 else [False]
         algorithms: list[CpAlgorithm] = ["ulysses"]
