@@ -1,7 +1,4 @@
-"""Which devices this machine has. Finding them imports no torch, and creates no context on them.
-
-Names and counts are those that Ray reports, so a job has one fingerprint with or without Ray.
-"""
+"""Which devices this machine has, found without torch and without taking any of their memory."""
 
 import os
 import re
@@ -104,21 +101,9 @@ def _gpus() -> Found | None:
         ]
     if not gpus:
         return None
-    name = _short_gpu_name(gpus[0][2])
+    name = gpus[0][2]
     sizes_mib = [int(row[3]) for row in gpus if row[3].isdigit()]  # else "[N/A]"
     return Found("cuda", name, len(gpus), *_memory("cuda", name, sizes_mib))
-
-
-def _short_gpu_name(product: str) -> str:
-    """H100 for "NVIDIA H100 80GB HBM3"; GeForce-RTX-5090 for a name in mixed case."""
-    words = product.split()
-    for end, word in enumerate(words[1:], start=2):
-        model = word.partition("-")[0]
-        if re.search(r"\d", model) and model == model.upper():
-            return "-".join([*words[1 : end - 1], model])
-        if not word.isupper():
-            break
-    return "-".join(word for word in words if word != "NVIDIA")
 
 
 def _memory(kind: DeviceKind, name: str, sizes_mib: list[int]) -> tuple[float, str]:

@@ -27,6 +27,7 @@ class RolloutSpec:
     capacity_bytes: int  # what `gpu_memory_utilization` is a share of: the device, or its cap
     replica_tokens: int  # a KV cache of this many tokens holds all that a TP group is asked for
     seed: int  # of sampling; already different for each TP group
+    replica_sequences: int | None = None  # the most that a TP group is asked for at once
 
 
 class RolloutBackend(Protocol):
@@ -35,6 +36,8 @@ class RolloutBackend(Protocol):
     It is made after torch's default process group and the device are set. Every rank of the job
     calls each method at the same time, and the ranks of a TP group pass the same arguments.
     """
+
+    asleep_bytes: int  # freed by `sleep`, but still counted by torch's allocator
 
     def load_weights(self, tensors: Iterable[tuple[str, "Tensor"]]) -> None:
         """Takes whole tensors under their Hugging Face names, each valid until the next.

@@ -1,0 +1,125 @@
+"""Trials on the built-in GRPO engine, and what that engine can run. Imports no torch."""
+
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from autotune.core.job import Job
+from autotune.core.launcher import Launcher, Rank, RankError
+from autotune.core.measurement import PHASES, Measurement, TrialRequest
+from autotune.core.model import ModelShape
+from autotune.core.plan import TrainPlan
+from autotune.core.problem import Choices, Problem, Rules
+from autotune.core.topology import DeviceKind
+from autotune.trials.backend import rollout_backend
+from autotune.trials.engine.work import Work, engine_task, failed_phase, work_for
+
+
+def choices(device: DeviceKind) -> Choices:
+    backend = rollout_backend(device)
+    stay, state, everything = (False, False, False), (False, True, True), (True, True, True)
+    return Choices(
+        uneven_stages="any",
+        virtual_stages=True,
+        cp_algorithms=("ulysses", "ring"),
+        recompute=("none", "selective", "full"),
+        # A CPU rank's memory is the host's, so offloading would free nothing.
+        offloads=(stay,) if device == "cpu" else (stay, state, everything),
+        decode_cp=backend.decode_cp,
+        rollout_sleeps=backend.sleeps,
+        kv_counts_training=False,
+        kv_on_demand=backend.name != "vllm" or device == "cpu",
+    )
+
+
+def cannot_build(model: ModelShape) -> str | None:
+    if model.latent_attention:
+        return "the built-in engine has no latent attention (MLA)"
+    if model.lora:
+        return f"the built-in engine trains all weights, and has no LoRA (rank {model.lora.rank})"
+    return None
+
+
+def engine_builds_the_model(problem: Problem) -> str | None:
+    reason = cannot_build(problem.job.model)
+    return reason and f"{reason}; set autotune.trainer to the trainer that the job runs on"
+
+
+def engine_has_the_precision(problem: Problem) -> str | None:
+    if problem.job.model.precision == "fp16":
+        return "the built-in engine has no fp16 loss scaling; use bf16, which takes the same memory"
+    return None
+
+
+def step_has_rollouts(problem: Problem) -> str | None:
+    workload = problem.job.workload
+    if workload.max_response_tokens < 1 or workload.max_model_len < 2:
+        return (
+            f"responses of {workload.max_response_tokens} tokens within a model length of "
+            f"{workload.max_model_len} leave nothing to generate; raise them"
+        )
+    return None
+
+
+def reference_shares_the_actors_devices(problem: Problem) -> str | None:
+    configured = problem.job.configured
+    if configured.reference or configured.reward:
+        return (
+            "the built-in engine runs the reference on the actor's devices, and has no reward "
+            "model; give them no devices of their own, or set autotune.trainer"
+        )
+    return None
+
+
+def stages_hold_layers(problem: Problem, plan: TrainPlan) -> str | None:
+    chunks, layers = plan.pp * plan.vpp, problem.job.model.layers
+    if chunks > layers or 0 in plan.stage_layers:
+        return f"each of {chunks} pipeline stages needs one of the {layers} layers; lower pp"
+    return None
+
+
+RULES = Rules(
+    job=(
+        engine_builds_the_model,
+        engine_has_the_precision,
+        step_has_rollouts,
+        reference_shares_the_actors_devices,
+    ),
+    train=(stages_hold_layers,),
+)
+
+
+def run_trial(job: Job, request: TrialRequest, launcher: Launcher) -> Measurement:
+    """The plan's placement is bound. A failed trial is a Measurement, not an exception."""
+    began = monotonic()
+    weights = None if request.random_weights else request.weights_copy or job.settings.weights
+    task = partial(_on_rank, job.model, request, work_for(job, request), weights)
+    try:
+        ranks = launcher.run_ranks(
+            task, request.plan.placement, job.devices, request.deadline_seconds
+        )
+    except RankError as error:
+        return Measurement(
+            error.status,
+            wall_seconds=monotonic() - began,
+            failed_phase=failed_phase(error),
+            reason=error.reason,
+            log_tail=error.log_tail,
+        )
+    if not rollout_backend(launcher.topology.device.kind).keeps_workers:
+        launcher.release()
+    return replace(
+        ranks[0],
+        peak_gib={phase: max(rank.peak_gib[phase] for rank in ranks) for phase in PHASES},
+        wall_seconds=monotonic() - began,
+        nodes=tuple(dict.fromkeys(node for rank in ranks for node in rank.nodes)),
+    )
+
+
+def _on_rank(
+    shape: ModelShape, request: TrialRequest, work: Work, weights: str | None, rank: Rank
+) -> Measurement:
+    with engine_task(rank) as progress:
+        from autotune.trials.engine.trial import measure
+
+        return measure(shape, request, work, weights, rank, progress)

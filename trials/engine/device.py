@@ -1,0 +1,156 @@
+"""One rank's device: its clock, its peak memory and its cap, on NPU, CUDA and CPU."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from autotune.core.launcher import Rank
+from autotune.planner.shards import GIB
+
+
+class RankDevice:
+    """An NPU or a GPU, whose allocator counts memory and enforces the cap."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._api = getattr(torch, rank.device)
+        self._api.set_device(rank.device_index)
+        self._api.empty_cache()  # what the worker's last task left
+        self.torch_device = torch.device(rank.device, rank.device_index)
+        self._total_bytes: int = self._api.mem_get_info()[1]
+        cap_bytes = int(rank.memory_cap_gib * GIB) if rank.memory_cap_gib else self._total_bytes
+        self.capacity_bytes = min(cap_bytes, self._total_bytes)
+        self.discount(0)
+
+    def synchronize(self) -> None:
+        self._api.synchronize()
+
+    def discount(self, unmapped_bytes: int) -> None:
+        """Leaves out memory that the allocator counts, but that is not on the device."""
+        self._unmapped_bytes = unmapped_bytes
+        share = (self.capacity_bytes + unmapped_bytes) / self._total_bytes
+        # torch 2.9 and later take a share of 1 to mean no limit.
+        self._api.set_per_process_memory_fraction(min(1.0, share))
+
+    def reset_peak(self) -> None:
+        self._api.reset_peak_memory_stats()
+
+    def peak_bytes(self) -> int:
+        return int(self._api.max_memory_allocated()) - self._unmapped_bytes
+
+    def allocated_bytes(self) -> int:
+        return int(self._api.memory_allocated()) - self._unmapped_bytes
+
+    def metered(self) -> AbstractContextManager[Any]:
+        """Memory is sure to be counted inside, and time is sure to be undisturbed outside."""
+        return nullcontext()
+
+    def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Room for a copy that does not count as the device's memory."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+    def resize(self, storage: torch.UntypedStorage, size_bytes: int) -> None:
+        storage.resize_(size_bytes)
+
+
+class CpuDevice(RankDevice):
+    """torch keeps no count on CPU, so tensors are counted as operators return them."""
+
+    def __init__(self, rank: Rank) -> None:
+        torch.set_num_threads(rank.cpu_threads)
+        self.torch_device = torch.device("cpu")
+        cap_bytes = int(rank.memory_cap_gib * GIB) if rank.memory_cap_gib else None
+        self.capacity_bytes = cap_bytes or psutil.virtual_memory().total // rank.world
+        self._meter = _TensorMeter(cap_bytes)
+
+    def synchronize(self) -> None:
+        pass
+
+    def discount(self, unmapped_bytes: int) -> None:
+        pass
+
+    def reset_peak(self) -> None:
+        self._meter.peak_bytes = self._meter.allocated_bytes
+
+    def peak_bytes(self) -> int:
+        return self._meter.peak_bytes
+
+    def allocated_bytes(self) -> int:
+        return self._meter.allocated_bytes
+
+    @contextmanager
+    def metered(self) -> Iterator[None]:
+        with self._meter:
+            yield
+
+    def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        with _disable_current_modes():
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype)
+        self._meter.ignore(copy.untyped_storage())
+        return copy
+
+    def resize(self, storage: torch.UntypedStorage, size_bytes: int) -> None:
+        with _disable_current_modes():
+            storage.resize_(size_bytes)
+        self._meter.count(storage)
+
+
+def open_device(rank: Rank) -> RankDevice:
+    return CpuDevice(rank) if rank.device == "cpu" else RankDevice(rank)
+
+
+class _TensorMeter(TorchDispatchMode):
+    def __init__(self, cap_bytes: int | None) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self._cap_bytes = cap_bytes
+        self._allocated_bytes = 0
+        self._sizes: dict[int, int] = {}
+        self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._ignored: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._freed: list[int] = []  # gloo's threads free tensors too, and append is atomic
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise every operator pays for a wrapper that nothing here needs
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs: Iterable[Any] = result if isinstance(result, tuple | list) else (result,)
+        for output in outputs:
+            if isinstance(output, torch.Tensor) and output.is_cpu:
+                self.count(output.untyped_storage())
+        return result
+
+    @property
+    def allocated_bytes(self) -> int:
+        while self._freed:
+            key = self._freed.pop()
+            self._allocated_bytes -= self._sizes.pop(key)
+            del self._watched[key]
+        return self._allocated_bytes
+
+    def ignore(self, storage: torch.UntypedStorage) -> None:
+        self._ignored.add(storage)
+
+    def count(self, storage: torch.UntypedStorage) -> None:
+        before = self.allocated_bytes  # first, as a new storage may have a freed one's id
+        key, size = id(storage), storage.nbytes()
+        known = self._sizes.get(key)
+        if known == size or storage in self._ignored:
+            return
+        if known is None:
+            freed = self._freed
+            self._watched[key] = weakref.ref(storage, lambda _: freed.append(key))
+        self._sizes[key] = size
+        self._allocated_bytes = before + size - (known or 0)
+        self.peak_bytes = max(self.peak_bytes, self._allocated_bytes)
+        if self._cap_bytes and self._allocated_bytes > max(before, self._cap_bytes):
+            raise torch.OutOfMemoryError(
+                f"CPU rank out of memory. Tried to allocate {size / 2**20:.1f} MiB with "
+                f"{before / 2**20:.1f} MiB in use, under a cap of {self._cap_bytes / GIB:g} GiB."
+            )

@@ -1,0 +1,60 @@
+"""megatron-core's process groups for one plan."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from megatron.core import parallel_state
+
+from autotune.core.plan import TrainPlan
+
+
+def _state() -> dict[str, Any]:
+    names = (name for name in vars(parallel_state) if name.startswith("_") and name.isupper())
+    return {name: getattr(parallel_state, name) for name in names}
+
+
+_UNSET = _state()
+
+
+class Layout:
+    """megatron-core keeps one layout in globals, so training and rollout take turns there."""
+
+    def __init__(self, plan: TrainPlan) -> None:
+        self.plan = plan
+        self._state = _UNSET
+        with self.active():
+            parallel_state.initialize_model_parallel(
+                tensor_model_parallel_size=plan.tp,
+                pipeline_model_parallel_size=plan.pp,
+                virtual_pipeline_model_parallel_size=plan.vpp if plan.vpp > 1 else None,
+                context_parallel_size=plan.cp,
+                expert_model_parallel_size=plan.expert_shards,
+                expert_tensor_parallel_size=plan.etp,
+                create_gloo_process_groups=False,
+            )
+            self.tp_rank: int = parallel_state.get_tensor_model_parallel_rank()
+            self.pp_rank: int = parallel_state.get_pipeline_model_parallel_rank()
+            self.cp_rank: int = parallel_state.get_context_parallel_rank()
+            self.dp_rank: int = parallel_state.get_data_parallel_rank()
+            self.ep_rank: int = parallel_state.get_expert_model_parallel_rank()
+            self.etp_rank: int = parallel_state.get_expert_tensor_parallel_rank()
+            self.tp_group = parallel_state.get_tensor_model_parallel_group()
+            self.cp_group = parallel_state.get_context_parallel_group()
+            # Each of these holds one whole copy: of all but the experts, and of the experts.
+            self.model_group = parallel_state.get_model_parallel_group()
+            self.experts_group = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer = _state()
+        vars(parallel_state).update(self._state)
+        try:
+            yield
+        finally:
+            self._state = _state()
+            vars(parallel_state).update(outer)
+
+    def drop_buffers(self) -> None:
+        """Frees what sequence parallelism keeps for its all-gathers."""
+        self._state["_GLOBAL_MEMORY_BUFFER"].buffer.clear()

@@ -1,0 +1,85 @@
+"""One rank's part in a trial."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch.distributed as dist
+
+from autotune.config.huggingface import weight_files
+from autotune.core.launcher import Rank
+from autotune.core.measurement import Measurement, Step, TrialRequest
+from autotune.core.model import ModelShape
+from autotune.core.plan import Plan
+from autotune.planner.shards import GIB
+from autotune.trials.engine.device import RankDevice, open_device
+from autotune.trials.engine.groups import process_group
+from autotune.trials.engine.step import Engine
+from autotune.trials.engine.weights import random_weights, stored_weights
+from autotune.trials.engine.work import Progress, Work
+
+_COMPARED_SEQUENCES = 4
+_COMPARED_TOKENS = 32
+
+
+@contextmanager
+def open_engine(
+    shape: ModelShape,
+    plan: Plan,
+    work: Work,
+    weights: str | None,
+    rank: Rank,
+    device: RankDevice,
+    progress: Progress,
+) -> Iterator[Engine]:
+    """Weights are random unless a model is named. The default process group must be up."""
+    with ExitStack() as stack, device.metered():
+        source = random_weights(work.seed, device.torch_device)
+        if weights:
+            source = stack.enter_context(stored_weights(weight_files(weights)))
+        engine = Engine(shape, plan, work, source, rank, device, progress)
+    yield engine
+    engine.rollout.close()
+
+
+def measure(
+    shape: ModelShape,
+    request: TrialRequest,
+    work: Work,
+    weights: str | None,
+    rank: Rank,
+    progress: Progress,
+) -> Measurement:
+    """With this rank's own peaks."""
+    device = open_device(rank)
+    with (
+        process_group(rank, request.deadline_seconds),
+        open_engine(shape, request.plan, work, weights, rank, device, progress) as engine,
+    ):
+        log_probs = {}
+        if request.purpose == "confirm":
+            length = min(_COMPARED_TOKENS, max(work.sequence_lengths))
+            log_probs = engine.log_probs(engine.fixed_sequences(_COMPARED_SEQUENCES, length))
+            engine.peak_bytes.clear()
+        # Metering slows a CPU down. The warm-up step does the same work as the counted ones.
+        with device.metered():
+            engine.step()
+        steps: list[Step] = []
+        while len(steps) < request.steps and not _too_slow(steps, request.cutoff_seconds):
+            with device.metered() if request.purpose == "longest" else nullcontext():
+                steps.append(engine.step().step)
+    return Measurement(
+        "ok" if len(steps) == request.steps else "stopped",
+        tuple(steps),
+        {phase: size / GIB for phase, size in engine.peak_bytes.items()},
+        nodes=(rank.node,),
+        log_probs=log_probs,
+    )
+
+
+def _too_slow(steps: list[Step], cutoff_seconds: float | None) -> bool:
+    """By the first rank's clock, so that all ranks agree."""
+    if not steps or cutoff_seconds is None:
+        return False
+    verdict = [steps[-1].seconds > cutoff_seconds]
+    dist.broadcast_object_list(verdict)
+    return verdict[0]

@@ -1,0 +1,118 @@
+"""Probes: single ranks of a plan, each run alone on one device. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from time import monotonic
+
+from autotune.core.job import Job
+from autotune.core.launcher import Launcher, Rank, RankError
+from autotune.core.measurement import PHASES, Probe, TrialRequest
+from autotune.core.model import ModelShape
+from autotune.core.plan import RolloutPlan, TrainPlan
+from autotune.planner.shards import longest_sequence, stages
+from autotune.trials.builtin import cannot_build
+from autotune.trials.engine.work import Work, engine_task, work_for
+
+DEADLINE_SECONDS = 600.0
+
+_SHORTAGES = ("oom", "kv_cache_too_small")
+
+
+def run_probes(
+    job: Job, plans: Sequence[TrainPlan | RolloutPlan], launcher: Launcher
+) -> list[Probe]:
+    """One for each plan. Only "oom" and "kv_cache_too_small" say that a plan does not fit."""
+    if reason := cannot_build(job.model):
+        return [_of(plan, Probe("refused", reason=f"Not probed: {reason}.")) for plan in plans]
+    model = replace(job.model, precision="bf16") if job.model.precision == "fp16" else job.model
+    work = _longest_work(job)
+    parts = [probed_stages(model, plan) if isinstance(plan, TrainPlan) else [0] for plan in plans]
+    tasks = [
+        partial(_on_device, model, _nearest(job, plan), stage, work)
+        for plan, own in zip(plans, parts, strict=True)
+        for stage in own
+    ]
+    results = (
+        Probe(each.status, reason=each.reason) if isinstance(each, RankError) else each
+        for each in launcher.run_alone(tasks, DEADLINE_SECONDS)
+    )
+    return [
+        _of(plan, _worst(list(islice(results, len(own)))))
+        for plan, own in zip(plans, parts, strict=True)
+    ]
+
+
+def probed_stages(model: ModelShape, plan: TrainPlan) -> list[int]:
+    """The first, the last, and those with the most weights or the most layers in flight."""
+    each = stages(model, plan)
+    most_weights = max(each, key=lambda stage: (stage.expert_layers, stage.layers))
+    most_in_flight = max(each, key=lambda stage: stage.layers * (plan.pp - stage.index))
+    return sorted({0, plan.pp - 1, most_weights.index, most_in_flight.index})
+
+
+def _longest_work(job: Job) -> Work:
+    work = work_for(job, TrialRequest(job.configured, "longest"))
+    if not job.workload.max_response_tokens:  # the update is the whole step
+        lengths = (1,) * len(work.response_lengths)
+        return replace(work, response_lengths=lengths, old_log_probs=False, reference=False)
+    return replace(work, reference=work.reference and not job.configured.reference)
+
+
+def _nearest(job: Job, plan: TrainPlan | RolloutPlan) -> TrainPlan | RolloutPlan:
+    """The engine has no token budgets, so it takes as many whole sequences as they allow."""
+    if isinstance(plan, RolloutPlan):
+        return plan
+    longest = longest_sequence(job.workload)
+
+    def size(budget: int, fixed: int, samples: int) -> int:
+        return max(1, min(budget // longest, samples // plan.dp)) if budget else fixed
+
+    return replace(
+        plan,
+        micro_batch=size(plan.token_budget, plan.micro_batch, job.workload.mini_batch_samples),
+        forward_micro_batch=size(
+            plan.forward_token_budget, plan.forward_micro_batch, job.workload.samples
+        ),
+    )
+
+
+def _of(plan: TrainPlan | RolloutPlan, probe: Probe) -> Probe:
+    return replace(probe, train=plan) if isinstance(plan, TrainPlan) else replace(probe, rollout=plan)
+
+
+def _worst(probes: Sequence[Probe]) -> Probe:
+    seconds = sum(probe.wall_seconds for probe in probes)
+    if failed := [probe for probe in probes if probe.status != "ok"]:
+        return replace(max(failed, key=lambda probe: probe.status in _SHORTAGES), wall_seconds=seconds)
+    highest = max(probes, key=lambda probe: max(probe.peak_gib.values()))
+    return replace(
+        highest,
+        peak_gib={
+            phase: max(probe.peak_gib[phase] for probe in probes)
+            for phase in PHASES
+            if phase in highest.peak_gib
+        },
+        micro_batch_seconds=max(probe.micro_batch_seconds or 0 for probe in probes) or None,
+        wall_seconds=seconds,
+    )
+
+
+def _on_device(
+    shape: ModelShape, plan: TrainPlan | RolloutPlan, stage: int, work: Work, rank: Rank
+) -> Probe:
+    """A lack of memory is returned, not raised: it harms nothing, so the worker stays warm."""
+    began = monotonic()
+    try:
+        with engine_task(rank) as progress:
+            from autotune.trials.engine import one_rank
+
+            began = monotonic()  # without the imports
+            if isinstance(plan, TrainPlan):
+                found = one_rank.probe_training(shape, plan, stage, work, rank, progress)
+            else:
+                found = one_rank.probe_rollout(shape, plan, work, rank, progress)
+    except RankError as error:
+        found = Probe(error.status, stage=stage, reason=error.reason)
+    return replace(found, wall_seconds=monotonic() - began)
