@@ -28,4 +28,5 @@ test-vllm:
 $(VENV)/%.stamp: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/python -m compileall -q autotune cache hydra_plugins launchers trials
 	touch $@

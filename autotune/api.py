@@ -45,16 +45,24 @@ def plan(
     *,
     cluster: Location | None = None,
     top: int = 10,
+    probe: bool = False,
 ) -> dict[str, Any]:
     """Ranks the feasible plans without trials."""
-    raise NotImplementedError
+    from autotune.planning import proposal_document, propose
+
+    session = _session(config, overrides, cluster)
+    return proposal_document(session, propose(session, top, probe))
 
 
 def check(
     config: AnyConfig, overrides: Sequence[str] = (), *, cluster: Location | None = None
 ) -> dict[str, Any]:
     """Judges the config's own plan."""
-    raise NotImplementedError
+    from autotune.planner import advice
+    from autotune.planning import verdict_document
+
+    session = _session(config, overrides, cluster)
+    return verdict_document(session, advice.check(session.problem))
 
 
 def lookup(

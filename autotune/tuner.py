@@ -11,8 +11,9 @@ from autotune.core.problem import Problem
 from autotune.core.study import Study, Winner
 from autotune.launchers.session import Session
 from autotune.planner import advice, racks, rules
+from autotune.planner.ranking import rank
 from autotune.planner.space import Space, build_space
-from autotune.search.optuna_study import TrialLog
+from autotune.search.optuna_study import mirror
 from autotune.search.search import Search
 from autotune.tuning import confirm, relayout, searching
 from autotune.tuning.bench import Bench
@@ -37,53 +38,50 @@ def tune(
         session.trainer.preflight(launcher, nodes)
         problem = with_measured_links(session, cache, progress)
         with cache.record(session.subject, settings.max_trials, settings.max_minutes) as recorder:
-            _announce(recorder, extends, progress)
+            _begin(recorder, extends, progress)
             prober = Prober(session, cache.probes(session.subject), recorder.add_probe, progress)
-            bench = Bench(session, recorder, _baseline(problem, prober, progress), progress)
+            baseline = _baseline(problem, prober, progress)
             own = (recorder.study.name, extends and extends.name)
             earlier = [study for study in cache.near(session.subject) if study.name not in own]
-            winners, stop_reason = _study(bench, prober, problem, earlier, cache)
-            study = recorder.finish(winners, stop_reason)
+            bench = Bench(session, cache, recorder, baseline, progress)
+            study = recorder.finish(*_find_winners(bench, prober, problem, earlier))
+
+    with cache.explaining_failures():
+        mirror(cache.optuna_storage(), study)
     if not study.winners:
         raise NoPlanError(_why_no_winner(study, prober))
     return tuned(study, session, bench.trials_run)
 
 
-def _study(
-    bench: Bench, prober: Prober, problem: Problem, earlier: Sequence[Study], cache: Cache
+def _find_winners(
+    bench: Bench, prober: Prober, problem: Problem, earlier: Sequence[Study]
 ) -> tuple[list[Winner], str]:
-    job, session = problem.job, bench.session
+    job, trainer, settings = problem.job, bench.session.trainer, problem.job.settings
 
     def search_in(space: Space) -> Search:
-        search = Search(space.problem, space, earlier, job.settings.seed)
+        search = Search(space.problem, space, earlier, settings.seed)
         for probe in prober.probes:
-            search.observe_probe(probe, session.trainer.probes_are_exact)
+            search.observe_probe(probe, trainer.probes_are_exact)
         return search
 
     space = build_space(problem)
-    bench.recorder.set_funnel(space.funnel)
     search = search_in(space)
-    with cache.explaining_failures():
-        log = TrialLog(cache.optuna_storage(), bench.recorder.study.name, search)
+    bench.recorder.set_funnel(_funnel(space))
+    bench.sample_with(search)
 
-    max_trials = job.settings.max_trials
-    may_convert = job.scope.layout and session.trainer.converter and not job.resuming
-    any_layout = search_in(build_space(relayout.without_layout(problem))) if may_convert else None
-    if any_layout and relayout.is_promising(
-        any_layout, next(iter(search.ranked(1)), None), problem
-    ):
-        max_trials = max(1, max_trials - relayout.TRIALS)
-    else:
-        any_layout = None
-    if bench.baseline is None and search.propose() is None and not (any_layout or bench.trials):
+    # Layouts that need a conversion get trials only if one looks well worth it.
+    any_layout, max_trials = None, settings.max_trials
+    if job.scope.layout and trainer.converter and not job.resuming:
+        free = search_in(build_space(relayout.without_layout(problem)))
+        if relayout.is_promising(free, next(iter(search.ranked(1)), None), problem):
+            any_layout, max_trials = free, max(1, max_trials - relayout.TRIALS)
+    if not (bench.baseline or search.propose() or any_layout or bench.trials):
         raise NoPlanError(_listed("no plan fits", advice.remedies(problem, space)))
 
-    hours = search.expected_device_hours(
-        max_trials + confirm.CONFIRMING_TRIALS, job.settings.steps
-    )
+    most = settings.max_trials + confirm.CONFIRMING_TRIALS
     bench.progress.note(
-        f"Up to {job.settings.max_trials} trials and then the confirming ones: "
-        f"about {hours:.2g} device-hours (predicted)."
+        f"Up to {settings.max_trials} trials and then the confirming ones: "
+        f"about {search.expected_device_hours(most, settings.steps):.2g} device-hours (predicted)."
     )
     stop_reason = searching.run_search(bench, prober, search, problem, max_trials)
     bench.progress.note(f"The search stopped: {stop_reason}.")
@@ -92,24 +90,21 @@ def _study(
     winners = [winner, *confirm.other_rack_layouts(bench, winner)] if winner else []
     if any_layout:
         winners = relayout.try_other_layouts(bench, prober, any_layout, problem, winner) + winners
-    with cache.explaining_failures():
-        log.sync(bench.recorder.study.trials)
     return winners, stop_reason
 
 
-def _announce(recorder: Recorder, extends: Study | None, progress: Progress) -> None:
-    name, done = recorder.study.name, len(recorder.study.trials)
+def _begin(recorder: Recorder, extends: Study | None, progress: Progress) -> None:
+    study = recorder.study
     if recorder.resumed:
-        progress.note(f"Resuming study {name} after {done} trials.")
+        progress.note(f"Resuming study {study.name} after {len(study.trials)} trials.")
     else:
-        progress.note(
-            f"Study {name}" + (f", carrying on from {extends.name}." if extends else ".")
-        )
-    # The confirming trials run again, as the weights and the nodes may have changed since.
-    have = [trial.request for trial in recorder.study.trials]
-    for trial in extends.trials if extends else ():
-        if extends and trial.request.purpose == "screen" and trial.request not in have:
-            recorder.add_trial(replace(trial, copied_from=trial.copied_from or extends.name))
+        progress.note(f"Study {study.name}{f', after {extends.name}' if extends else ''}.")
+    if extends:
+        # The confirming trials run again, as the weights and the nodes may have changed since.
+        held = [trial.request for trial in study.trials]
+        for trial in extends.trials:
+            if trial.request.purpose == "screen" and trial.request not in held:
+                recorder.add_trial(replace(trial, copied_from=trial.copied_from or extends.name))
 
 
 def _baseline(problem: Problem, prober: Prober, progress: Progress) -> Plan | None:
@@ -125,6 +120,13 @@ def _baseline(problem: Problem, prober: Prober, progress: Progress) -> Plan | No
         progress.note(f"Your own plan does not fit, so it will not run: {objection}")
         return None
     return plan
+
+
+def _funnel(space: Space) -> dict[str, int]:
+    ranking = rank(space.problem, space, top=1)
+    valid = ranking.feasible + ranking.too_big
+    removed = sum(rule.count for rule in space.funnel)
+    return {"candidates": valid + removed, "valid": valid, "predicted to fit": ranking.feasible}
 
 
 def _why_no_winner(study: Study, prober: Prober) -> str:

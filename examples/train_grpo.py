@@ -13,8 +13,9 @@ import autotune
 def main(config):
     actor, generate = config.actor_config, config.generate_config
     print(
-        f"training TP {actor.tensor_model_parallel_size}, PP {actor.pipeline_model_parallel_size}, "
-        f"micro-batch {actor.micro_batch_size}; rollout TP {generate.infer_tensor_parallel_size}"
+        f"training TP {actor.tensor_model_parallel_size},",
+        f"PP {actor.pipeline_model_parallel_size}, micro-batch {actor.micro_batch_size};",
+        f"rollout TP {generate.infer_tensor_parallel_size}",
     )
     for number, step in enumerate(autotune.measure(config, steps=3), 1):
         print(f"step {number}: {step['seconds']:.2f} s, {step['tokens_per_second']:,.0f} tokens/s")

@@ -1,12 +1,13 @@
 """The `autotune` command."""
 
+import atexit
+import gc
 import signal
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
+from autotune.cli import cache, doctor, history, init, lookup, plan, report, run, topology
 from autotune.cli.output import err, print_json, say
 from autotune.core.errors import AutotuneError
 
@@ -17,25 +18,18 @@ app = typer.Typer(
     rich_markup_mode=None,  # Rich's help takes longer to import than all the rest.
     pretty_exceptions_enable=False,
 )
-for module, names in {
-    "run": ["run"], "plan": ["plan", "check"], "lookup": ["lookup"], "history": ["history"],
-    "report": ["report", "dashboard"], "topology": ["topology"], "doctor": ["doctor"],
-    "init": ["init"], "cache": [],
-}.items():  # fmt: skip
-    if find_spec(f"autotune.cli.{module}"):
-        loaded = import_module(f"autotune.cli.{module}")
-        for name in names:
-            app.command(name)(getattr(loaded, name))
-        if not names:
-            app.add_typer(loaded.app, name=module)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for command in (
+    run.run, plan.plan, plan.check, lookup.lookup, history.history, report.report,
+    report.dashboard, topology.topology, doctor.doctor, init.init,
+):  # fmt: skip
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    # Collecting garbage during imports and at exit would take a third of a lookup's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -33,12 +33,11 @@ def lookup(
             "Miss." + (f" The nearest study is {answer.nearest}:" if answer.nearest else ""),
             "bold",
         )
+        on_miss = session.job.settings.on_miss
         for difference in answer.differences:
             say(f"  - {difference}")
         if answer.stale:
             say(f"Stale, from other software versions: {answer.stale.describe()}.")
-        say(
-            f"`autotune run` tunes this job. Until then, on_miss is {session.job.settings.on_miss}."
-        )
+        say(f"`autotune run` tunes this job. Until then, on_miss is {on_miss}.")
     if not answer.stored:
         raise typer.Exit(1)

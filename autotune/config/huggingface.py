@@ -57,10 +57,9 @@ def read_shape(model: str) -> ModelShape:
 
 def weight_files(model: str) -> list[Path]:
     """Downloads them if need be."""
-    if not Path(model).expanduser().is_dir():
-        # Unlike a config, weights may be only partly in the local cache.
-        model = str(_download(model, "*.safetensors"))
-    files = sorted(Path(model).expanduser().glob("*.safetensors"))
+    # Unlike a config, weights may be only partly in the local cache.
+    folder = _local_folder(model) or _download(model, "*.safetensors")
+    files = sorted(folder.glob("*.safetensors"))
     if not files:
         raise InputError(f"{model} holds no .safetensors files")
     return files
@@ -91,13 +90,20 @@ def _latent_attention(keys: Keys) -> LatentAttention:
     )
 
 
-def _config_folder(model: str) -> Path:
-    """A lookup must not wait for the network, so the local Hugging Face cache comes first."""
+def _local_folder(model: str) -> Path | None:
+    """None if it can only be a name on the hub."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise InputError(f"the model folder {model} does not exist")
+    return None
+
+
+def _config_folder(model: str) -> Path:
+    """A lookup must not wait for the network, so the local Hugging Face cache comes first."""
+    if folder := _local_folder(model):
+        return folder
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -9,12 +9,15 @@ from pathlib import Path
 import platformdirs
 
 from autotune.cache.recorder import Recorder
+from autotune.cache.store import Cache
 from autotune.core.errors import SetupError
 from autotune.core.measurement import Measurement, Prediction, TrialRequest
 from autotune.core.plan import Plan
 from autotune.core.study import Trial
 from autotune.core.text import describe_plan
 from autotune.launchers.session import Session
+from autotune.search.optuna_study import TrialLog
+from autotune.search.search import Search
 from autotune.tuning.progress import Progress
 
 ATTEMPTS_AFTER_LOST_NODES = 3
@@ -26,14 +29,25 @@ Check = Callable[[Measurement], str | None]
 
 class Bench:
     def __init__(
-        self, session: Session, recorder: Recorder, baseline: Plan | None, progress: Progress
+        self,
+        session: Session,
+        cache: Cache,
+        recorder: Recorder,
+        baseline: Plan | None,
+        progress: Progress,
     ) -> None:
         self.session = session
         self.recorder = recorder
         self.baseline = baseline  # the user's own plan as a shape, if it is worth running
         self.progress = progress
         self.trials_run = 0  # by this process
-        self.listeners: list[Callable[[Trial], None]] = []
+        self._cache = cache
+
+    def sample_with(self, search: Search) -> None:
+        """Opens the Optuna study, which every trial from here on goes through."""
+        with self._cache.explaining_failures():
+            self._optuna = TrialLog(self._cache.optuna_storage(), self.recorder.study.name, search)
+            self._optuna.sync(self.recorder.study.trials)
 
     @property
     def trials(self) -> list[Trial]:
@@ -69,9 +83,13 @@ class Bench:
         request: TrialRequest,
         predicted: Prediction | None = None,
         check: Check | None = None,
+        sampled: bool = False,
     ) -> Trial:
+        """A `sampled` plan is the sampler's own choice. Any other is put in its queue."""
         request = replace(request, deadline_seconds=self._deadline_seconds(request))
         for _ in range(ATTEMPTS_AFTER_LOST_NODES):
+            with self._cache.explaining_failures():
+                self._optuna.ask(None if sampled else request.plan)
             measurement = self._measure(request)
             if check and measurement.status == "ok" and (reason := check(measurement)):
                 measurement = replace(measurement, status="wrong_result", reason=reason)
@@ -80,6 +98,8 @@ class Bench:
             trial = self.recorder.add_trial(
                 Trial(0, request, measurement, predicted, is_baseline, overrides)
             )
+            with self._cache.explaining_failures():
+                self._optuna.tell(trial)
             if measurement.status == "broken_setup":
                 raise SetupError(
                     f"no plan can run until this is mended: {measurement.reason}\n"
@@ -87,8 +107,6 @@ class Bench:
                 )
             self.trials_run += 1
             self.progress.finished(trial)
-            for listener in self.listeners:
-                listener(trial)
             if measurement.status != "node_lost":
                 return trial
         raise SetupError(

@@ -36,7 +36,7 @@ def run_search(
         smaller = prompts if prompts and screening.accepts(problem, plan, prompts) else None
         cutoff_seconds = search.cutoff_seconds(plan, smaller)
         request = replace(bench.request(plan), prompts=smaller, cutoff_seconds=cutoff_seconds)
-        search.observe(bench.run(request, search.predict(plan)))
+        search.observe(bench.run(request, search.predict(plan), sampled=True))
     return reason
 
 

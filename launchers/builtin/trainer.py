@@ -25,7 +25,7 @@ from autotune.launchers.mindspeed_rl.recipe import Recipe
 from autotune.trials import builtin
 from autotune.trials.backend import installed_versions, rollout_backend
 
-INSTALL = "install the engine extra: pip install 'grpo-autotune[engine]'"
+INSTALL = 'install the engine extra: pip install ".[engine]" in the folder of autotune'
 
 writes = keys.writes
 
@@ -76,7 +76,7 @@ class Builtin:
         return builtin.choices(self._device)
 
     def software(self) -> dict[str, str]:
-        return rollout_backend(self._device).software() | installed_versions(
+        return rollout_backend(self._device, self.job.model).software() | installed_versions(
             "torch", "megatron-core"
         )
 
@@ -99,7 +99,7 @@ class Builtin:
         weights = Finding("checkpoint", f"weights are {self.job.settings.weights or 'random'}")
         if missing := _missing_packages():
             return [Finding("trainer", f"builtin lacks {', '.join(missing)}", INSTALL), weights]
-        rollout = rollout_backend(self._device).name
+        rollout = rollout_backend(self._device, self.job.model).name
         return [Finding("trainer", f"builtin, generating with {rollout}"), weights]
 
 
