@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Concatenate, ParamSpec, TypeVar
 
+from autotune.planner.divisors import divisors, one_of
+
 P = ParamSpec("P")
 Source = TypeVar("Source")
 
@@ -15,7 +17,7 @@ def bound(
     return tuple(update_wrapper(partial(rule, source), rule) for rule in rules)
 
 
-def divisors(number: int, limit: int | None = None) -> str:
-    """For messages: `1, 2 or 4`. Only the largest few of many."""
-    sizes = [str(n) for n in range(1, min(number, limit or number) + 1) if number % n == 0][-6:]
-    return " or ".join(filter(None, [", ".join(sizes[:-1]), *sizes[-1:]]))
+def divisors_of(number: int, limit: int | None = None) -> str:
+    """For messages: `1, 2 or 4`."""
+    limit = limit or number
+    return one_of((size for size in divisors(number) if size <= limit), near=limit)

@@ -151,9 +151,11 @@ def _splits(
     vpp = max(1, (layers + len(noops)) // (sizes.pp * chunk)) if chunk else 1
     said = split(vpp, _numbers(arguments.get("num_layer_list")), noops)
     as_written = split(written.vpp, written.stage_layers, written.noop_layers)
-    yield from (as_written, said) if on_disk or not arguments else (said, as_written)
+    unseen_stages = len(on_disk) < sizes.pp
+    says = bool({"noop_layers", "num_layer_list"} & arguments.keys() or chunk)
+    yield from (said, as_written) if unseen_stages and says else (as_written, said)
     yield sizes
-    if len(on_disk) == sizes.pp:
+    if not unseen_stages:
         vpp = min(map(len, on_disk.values()))
         order = [on_disk[stage][chunk] for chunk, stage in product(range(vpp), range(sizes.pp))]
         yield split(1, tuple(map(len, order)), ())

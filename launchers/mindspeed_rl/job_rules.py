@@ -3,7 +3,7 @@
 from autotune.config.files import suggestion
 from autotune.core.plan import Part
 from autotune.core.problem import Problem
-from autotune.launchers.mindspeed_rl.binding import divisors
+from autotune.launchers.mindspeed_rl.binding import divisors_of
 from autotune.launchers.mindspeed_rl.dispatch import dispatches
 from autotune.launchers.mindspeed_rl.model import hugging_face_keys
 from autotune.launchers.mindspeed_rl.recipe import Recipe
@@ -27,7 +27,7 @@ def nodes_divide_prompts(recipe: Recipe, problem: Problem) -> str | None:
     if not recipe.plan.reward and prompts % nodes:
         return (
             f"the cluster's {nodes} nodes, used or not, do not divide global_batch_size "
-            f"{prompts}; use {divisors(prompts, nodes)} nodes, or a batch of "
+            f"{prompts}; use {divisors_of(prompts, nodes)} nodes, or a batch of "
             f"{-(-prompts // nodes) * nodes}"
         )
     return None

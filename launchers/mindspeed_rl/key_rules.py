@@ -1,7 +1,7 @@
 """Rules for keys as they are written. Any plan's overrides set these keys right."""
 
 from autotune.core.problem import JobRule, Problem
-from autotune.launchers.mindspeed_rl.binding import bound, divisors
+from autotune.launchers.mindspeed_rl.binding import bound, divisors_of
 from autotune.launchers.mindspeed_rl.dispatch import dispatches
 from autotune.launchers.mindspeed_rl.overrides import EXPERT_FLAGS, mask_type
 from autotune.launchers.mindspeed_rl.recipe import Recipe
@@ -22,7 +22,7 @@ def chunks_divide_stages(recipe: Recipe, problem: Problem) -> str | None:
             continue
         if layers % (plan.pp * chunk) or plan.pp * chunk == layers:
             stage, uneven = divmod(layers, plan.pp)
-            sizes = "" if uneven or stage < 2 else f"{divisors(stage, stage - 1)}, or "
+            sizes = "" if uneven or stage < 2 else f"{divisors_of(stage, stage - 1)}, or "
             return (
                 f"{CHUNK_LAYERS} {chunk} does not split {layers} layers over pp={plan.pp} into "
                 f"two or more equal virtual stages on each rank; use {sizes}null"

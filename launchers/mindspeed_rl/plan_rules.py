@@ -4,7 +4,7 @@ from math import gcd
 
 from autotune.core.plan import RolloutPlan, TrainPlan
 from autotune.core.problem import Problem
-from autotune.launchers.mindspeed_rl.binding import divisors
+from autotune.launchers.mindspeed_rl.binding import divisors_of
 from autotune.launchers.mindspeed_rl.recipe import Recipe
 from autotune.launchers.mindspeed_rl.workload import updated_prompts
 
@@ -13,35 +13,31 @@ _GRAPH_MODE_HEADS = (32, 64, 128)
 
 def dp_divides_prompts(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
     prompts = problem.job.workload.prompts
-    if plan.dp and prompts % plan.dp:
+    if prompts % plan.dp:
         return (
             f"dp={plan.dp} does not divide global_batch_size {prompts}, which counts prompts; "
-            f"raise tp, pp or cp until dp is {divisors(gcd(prompts, problem.job.devices))}"
+            f"raise tp, pp or cp until dp is {divisors_of(gcd(prompts, problem.job.devices))}"
         )
     return None
 
 
-def micro_batch_divides_share(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+def micro_batch_divides_step(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
     """Upstream checks this even when a token budget replaces the micro-batch."""
-    share, uneven = divmod(problem.job.workload.samples, plan.dp or 1)
-    if not uneven and share % plan.micro_batch:
-        return (
-            f"micro_batch_size {plan.micro_batch} does not divide the {share} samples of each "
-            f"of dp={plan.dp} replicas; use {divisors(share, plan.micro_batch)}"
-        )
+    workload = problem.job.workload
+    if not plan.token_budget and workload.mini_batch_samples == workload.samples:
+        return None  # The planner's rule for the mini-batch then says the same.
+    return _uneven_micro_batch(problem, plan.dp, plan.micro_batch)
+
+
+def role_micro_batch_divides_step(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
+    if plan.forward_token_budget:
+        return _uneven_micro_batch(problem, plan.dp, plan.forward_micro_batch)
     return None
-
-
-def role_micro_batch_divides_share(
-    recipe: Recipe, problem: Problem, plan: TrainPlan
-) -> str | None:
-    as_written = TrainPlan(dp=plan.dp, micro_batch=plan.forward_micro_batch)
-    return micro_batch_divides_share(recipe, problem, as_written)
 
 
 def filtered_batch_divides(recipe: Recipe, problem: Problem, plan: TrainPlan) -> str | None:
     workload = problem.job.workload
-    if not workload.untuned.get("filter_groups_enable") or not plan.dp:
+    if not workload.untuned.get("filter_groups_enable"):
         return None
     prompts = updated_prompts(recipe.sections)
     if prompts % plan.dp or prompts // plan.dp * workload.samples_per_prompt % plan.micro_batch:
@@ -151,7 +147,7 @@ def swapping_needs_distributed_optimizer(
 
 def rollout_dp_divides_prompts(recipe: Recipe, problem: Problem, plan: RolloutPlan) -> str | None:
     prompts, devices = problem.job.workload.prompts, problem.job.devices
-    if plan.dp and prompts % plan.dp:
+    if prompts % plan.dp:
         return (
             f"rollout tp={plan.tp} makes {plan.dp} groups, which do not divide global_batch_size "
             f"{prompts}; use a rollout tp that is a multiple of {devices // gcd(prompts, devices)}"
@@ -165,7 +161,7 @@ def rollout_tp_divides_kv_heads(recipe: Recipe, problem: Problem, plan: RolloutP
     if not model.latent_attention and model.kv_heads % plan.tp:
         return (
             f"rollout tp={plan.tp} does not divide {model.kv_heads} KV heads, which resharding "
-            f"cannot repeat; use {divisors(model.kv_heads)}"
+            f"cannot repeat; use {divisors_of(model.kv_heads)}"
         )
     return None
 
@@ -198,7 +194,7 @@ def rollout_ranks_divide_experts(
     if experts and experts.count % plan.engine_ranks:
         return (
             f"rollout tp={plan.tp} x ep={plan.ep} = {plan.engine_ranks} ranks do not divide "
-            f"{experts.count} experts; make it {divisors(gcd(experts.count, problem.job.devices))}"
+            f"{experts.count} experts; make it {divisors_of(gcd(experts.count, problem.job.devices))}"
         )
     return None
 
@@ -229,7 +225,7 @@ def tp_sizes_nest(
     if max(train.tp, rollout.tp) % min(train.tp, rollout.tp):
         return (
             f"neither of tp={train.tp} and rollout tp={rollout.tp} divides the other, so weights "
-            f"cannot be resharded; use rollout tp {divisors(train.tp)}"
+            f"cannot be resharded; use rollout tp {divisors_of(train.tp)}"
         )
     return None
 
@@ -241,7 +237,7 @@ def rollout_tp_divides_stage(
     if rollout.tp > train.tp and ranks % rollout.tp:
         return (
             f"rollout tp={rollout.tp} does not divide the {ranks} ranks of one of pp={train.pp} "
-            f"stages; use rollout tp {divisors(ranks, rollout.tp)}, or lower pp"
+            f"stages; use rollout tp {divisors_of(ranks, rollout.tp)}, or lower pp"
         )
     return None
 
@@ -254,5 +250,15 @@ def expert_spread_only_grows(
             f"training spreads experts over {train.expert_shards} ranks, which does not divide "
             f"rollout tp x ep = {rollout.engine_ranks}; raise infer_expert_parallel_size until "
             "it does, or lower ep"
+        )
+    return None
+
+
+def _uneven_micro_batch(problem: Problem, dp: int, micro_batch: int) -> str | None:
+    share, uneven = divmod(problem.job.workload.samples, dp)
+    if not uneven and share % micro_batch:
+        return (
+            f"micro_batch_size {micro_batch} does not divide the {share} samples of each of "
+            f"dp={dp} replicas; use {divisors_of(share, micro_batch)}"
         )
     return None

@@ -45,7 +45,7 @@ def rules_for(recipe: Recipe, weights: Weights) -> Rules:
         train=for_any_model
         + bound(
             recipe,
-            plan_rules.micro_batch_divides_share,
+            plan_rules.micro_batch_divides_step,
             plan_rules.filtered_batch_divides,
             plan_rules.token_budgets_need_packing,
             plan_rules.one_switch_for_budgets,
@@ -69,7 +69,7 @@ def rules_for(recipe: Recipe, weights: Weights) -> Rules:
             plan_rules.rollout_tp_divides_stage,
             plan_rules.expert_spread_only_grows,
         ),
-        role=for_any_model + bound(recipe, plan_rules.role_micro_batch_divides_share),
+        role=for_any_model + bound(recipe, plan_rules.role_micro_batch_divides_step),
         configured=key_rules.format_rules(recipe)
         + bound(
             recipe,

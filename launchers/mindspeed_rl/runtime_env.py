@@ -8,8 +8,8 @@ import yaml
 
 from autotune.config.files import read_text
 from autotune.core.errors import InputError
-from autotune.launchers.mindspeed_rl import hook
 from autotune.launchers.mindspeed_rl.checkout import Checkout
+from autotune.launchers.mindspeed_rl.hook import USER_HOOK, set_up_worker
 from autotune.launchers.mindspeed_rl.recipe import Recipe
 
 KEY = "rl_config.runtime_env_path"
@@ -35,8 +35,8 @@ def read_runtime_env(recipe: Recipe, checkout: Checkout) -> dict[str, Any]:
 def with_hook(recipe: Recipe, checkout: Checkout, variables: Mapping[str, str]) -> str:
     """The text of a runtime environment file. Ray takes one hook, so ours calls the user's."""
     values = read_runtime_env(recipe, checkout)
-    ours = f"{hook.__name__}.{hook.set_up_worker.__name__}"
+    ours = f"{set_up_worker.__module__}.{set_up_worker.__name__}"
     if (theirs := values.get(_SETUP_HOOK)) and theirs != ours:
-        values["env_vars"][hook.USER_HOOK] = theirs
+        values["env_vars"][USER_HOOK] = theirs
     values["env_vars"] |= variables
     return yaml.safe_dump(values | {_SETUP_HOOK: ours})

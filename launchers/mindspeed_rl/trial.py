@@ -13,9 +13,10 @@ from autotune.core.launcher import Launcher
 from autotune.core.measurement import Measurement, TrialRequest
 from autotune.core.overrides import format_overrides
 from autotune.core.workload import Workload
-from autotune.launchers.mindspeed_rl import hook, runtime_env
+from autotune.launchers.mindspeed_rl import runtime_env
 from autotune.launchers.mindspeed_rl.checkout import Checkout
 from autotune.launchers.mindspeed_rl.dispatch import dispatches
+from autotune.launchers.mindspeed_rl.hook import TRIAL
 from autotune.launchers.mindspeed_rl.instruments import Orders
 from autotune.launchers.mindspeed_rl.log import TrialLog
 from autotune.launchers.mindspeed_rl.overrides import overrides
@@ -44,7 +45,7 @@ def run_trial(
     request = replace(request, random_weights=request.random_weights or not weights.actor)
     workload = recipe.workload.with_prompts(request.prompts or recipe.workload.prompts)
     variables = pinning_env(request.plan.placement.nodes)
-    variables[hook.TRIAL] = _orders(request, workload, recipe.config.settings.seed).to_text()
+    variables[TRIAL] = _orders(request, workload, recipe.config.settings.seed).to_text()
     environment_file = scratch.absolute() / "runtime_env.yaml"
     environment_file.write_text(runtime_env.with_hook(recipe, checkout, variables))
 

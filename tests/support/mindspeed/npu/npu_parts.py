@@ -1,0 +1,221 @@
+"""Megatron and vLLM for the toy model. Ranks talk over gloo, and each computes the whole model."""
+
+import os
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import toy
+
+from autotune.launchers.mindspeed_rl.imports import after_import
+
+ARGS = SimpleNamespace()
+GROUPS = {}
+
+
+def prepare():
+    from transformers import AutoConfig, AutoTokenizer, DataCollatorForSeq2Seq  # noqa: F401
+
+    torch.npu = toy.Device()
+    torch.Tensor.cuda = lambda tensor: tensor
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.is_available = lambda: "RANK" in os.environ
+
+    def stay_on_loopback(module):
+        """Upstream finds its address by aiming a socket at a public host."""
+        module.get_current_node_ip = lambda: "127.0.0.1"
+
+    after_import("mindspeed_rl.utils.utils", stay_on_loopback)
+
+
+def parse_args():
+    words = " ".join(sys.argv).split(" --")[1:]
+    for name, _, value in (word.partition(" ") for word in words):
+        number = int(value) if value.isdigit() else None
+        setattr(ARGS, name.replace("-", "_"), number if number is not None else value or True)
+    defaults = dict.fromkeys(
+        [
+            "load",
+            "finetune",
+            "no_load_optim",
+            "no_load_rng",
+            "num_experts",
+            "group_query_attention",
+            "swiglu",
+            "use_checkpoint_args",
+            "npu_deterministic",
+            "lazy_mpu_init",
+            "tp_comm_overlap",
+            "use_ascend_mc2",
+            "data_parallel_random_init",
+            "consumed_valid_samples",
+        ]
+    )
+    defaults |= {"kv_channels": 32, "iteration": 0, "consumed_train_samples": 0}
+    vars(ARGS).update(defaults | vars(ARGS))
+    ARGS.rank, ARGS.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", rank=ARGS.rank, world_size=ARGS.world_size)
+    tp, pp = ARGS.tensor_model_parallel_size, ARGS.pipeline_model_parallel_size
+    ranks = np.arange(ARGS.world_size).reshape(pp, -1, ARGS.context_parallel_size, tp)
+    for name, axis in (("pp", 0), ("dp", 1), ("cp", 2), ("tp", 3)):
+        join(name, np.moveaxis(ranks, axis, -1).reshape(-1, ranks.shape[axis]))
+    join("model", np.moveaxis(ranks, 0, 2).reshape(-1, pp * tp))
+    return ARGS
+
+
+def join(name, groups):
+    for ranks in groups.tolist():
+        group = dist.new_group(ranks)
+        if ARGS.rank in ranks:
+            GROUPS[name] = SimpleNamespace(
+                device_group=group,
+                ranks=ranks,
+                first_rank=ranks[0],
+                rank_in_group=ranks.index(ARGS.rank),
+                is_last_rank=ARGS.rank == ranks[-1],
+            )
+
+
+class ParallelState:
+    """Megatron's and vLLM's, which are both imported under this name."""
+
+    KINDS = (("tensor", "tp"), ("pipeline", "pp"), ("context", "cp"), ("data", "dp"))
+
+    def __init__(self, prefix=""):
+        self._prefix = prefix
+
+    def is_pipeline_last_stage(self, ignore_virtual=False):
+        return GROUPS["pp"].is_last_rank
+
+    def __getattr__(self, name):
+        if not name.startswith("get_"):
+            raise AttributeError(name)
+        kind = next((short for word, short in self.KINDS if word in name), "model")
+        group = GROUPS[self._prefix + kind]
+        answers = {
+            "src_rank": group.first_rank,
+            "first_rank": group.first_rank,
+            "ranks": group.ranks,
+            "rank": group.rank_in_group,
+            "world_size": len(group.ranks),
+            "group": group if self._prefix else group.device_group,
+        }
+        return lambda: next(value for end, value in answers.items() if name.endswith(end))
+
+
+def initialize_parallel_state(infer_tensor_model_parallel_size, **_):
+    ranks = np.arange(ARGS.world_size)
+    join("vllm tp", ranks.reshape(-1, infer_tensor_model_parallel_size))
+    join("vllm pp", ranks.reshape(-1, 1))
+
+
+class Model(torch.nn.Module):
+    config = SimpleNamespace(no_sync_func=None)
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros((), dtype=torch.float64))
+
+    def forward(self, input_ids, attention_mask, position_ids):
+        angles = (input_ids[..., None] + 1) * torch.arange(1, toy.VOCAB + 1)
+        return (3 * torch.sin(self.weight * angles)).float()
+
+    def zero_grad_buffer(self):
+        self.zero_grad()
+
+
+def sizes():
+    return ARGS.tensor_model_parallel_size, ARGS.pipeline_model_parallel_size
+
+
+def setup_model_and_optimizer(*_):
+    model = Model()
+    iteration, weight = toy.load(ARGS.load, *sizes())
+    model.weight.data.fill_(weight)
+    ARGS.iteration = 0 if ARGS.finetune else iteration
+    toy.note(load=ARGS.load, weight=weight, iteration=ARGS.iteration)
+
+    def step():
+        if toy.fault() == "oom":
+            raise torch.OutOfMemoryError("NPU out of memory. Tried to allocate 2.00 GiB")
+        model.weight.data += 0.001
+        return True, 1.0, 0
+
+    return [model], MagicMock(step=step, param_groups=[{"lr": 1e-6}]), MagicMock()
+
+
+def load_checkpoint(models, *_):
+    weight = toy.load(ARGS.load, *sizes())[1]
+    models[0].weight.data.fill_(weight)
+    toy.note(reference=weight)
+
+
+def save_checkpoint(iteration, models, *_):
+    if ARGS.rank == 0:
+        toy.save(ARGS.save, iteration, *sizes(), models[0].weight.item())
+
+
+def forward_backward(forward_step_func, data_iterator, model, num_microbatches, forward_only, **_):
+    results = []
+    for _ in range(num_microbatches):
+        output, loss = forward_step_func(data_iterator, model[0])
+        results.append(loss(output) if forward_only else loss(output)[1])
+    return results if GROUPS["pp"].is_last_rank else []
+
+
+def cross_entropy(vocab_parallel_logits, target):
+    logits = vocab_parallel_logits.transpose(1, 2)
+    return torch.nn.functional.cross_entropy(logits, target.long(), reduction="none")
+
+
+class Qwen2ForCausalLM(torch.nn.Module):
+    def __init__(self, engine):
+        super().__init__()
+        self.engine = engine
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+
+def make_llm(**options):
+    llm = toy.LLM(**options)
+    engine = llm.llm_engine
+    engine.model_executor = engine.vllm_config = engine.reset_prefix_cache = MagicMock()
+    engine.engine_core = MagicMock()
+    runner = engine.model_executor.driver_worker.worker.model_runner
+    runner.get_model.return_value = Qwen2ForCausalLM(engine)
+    toy.note(sizes=sizes(), max_num_seqs=options["max_num_seqs"])
+    return llm
+
+
+def weight_container(megatron_model, **_):
+    return SimpleNamespace(weight_buffers=[], get_infer_params=megatron_model[0].weight.item)
+
+
+ADAPTER = "mindspeed_rl.models.rollout.vllm_adapter"
+
+# Any other name in a stood-in module is a mock.
+PARTS = {
+    "acl.rt": SimpleNamespace(get_device_count=lambda: (1, 0)),
+    "megatron.training": SimpleNamespace(arguments=SimpleNamespace(parse_args=parse_args)),
+    "megatron.training.get_args": lambda: ARGS,
+    "megatron.training.training.setup_model_and_optimizer": setup_model_and_optimizer,
+    "megatron.training.training.get_model": lambda *_, **__: [Model()],
+    "megatron.training.checkpointing.load_checkpoint": load_checkpoint,
+    "megatron.training.checkpointing.save_checkpoint": save_checkpoint,
+    "megatron.core.parallel_state": ParallelState(),
+    "megatron.core.DistributedDataParallel": Qwen2ForCausalLM,
+    "megatron.core.pipeline_parallel.get_forward_backward_func": lambda: forward_backward,
+    "megatron.core.tensor_parallel.cross_entropy.vocab_parallel_cross_entropy": cross_entropy,
+    "vllm.LLM": make_llm,
+    "vllm.SamplingParams": toy.SamplingParams,
+    "vllm.distributed.parallel_state": ParallelState("vllm "),
+    f"{ADAPTER}.vllm_parallel_state.initialize_parallel_state": initialize_parallel_state,
+    f"{ADAPTER}.megatron_weight_loaders.load_megatron_weights": lambda weight, model, *_: setattr(
+        model.engine, "weight", weight
+    ),
+    "mindspeed_rl.workers.resharding.vllm_weight_container.MegatronStyleVllmWeightContainer": (
+        weight_container
+    ),
+}

@@ -1,0 +1,56 @@
+"""Lets the real MindSpeed-RL run on CPUs, by standing in for the packages below its workers.
+
+Its script, config classes, launcher, datasets, trainer loop, transfer dock, workers, training
+engine, vLLM wrapper and logger all run as they are.
+"""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from unittest.mock import MagicMock
+
+STOOD_IN = (
+    "acl", "megatron", "mindspeed", "mindspeed_llm", "torch_npu", "vllm", "vllm_ascend",
+    "mindspeed_rl.models.rollout.vllm_adapter",
+    "mindspeed_rl.workers.resharding.megatron_off_loader",
+    "mindspeed_rl.workers.resharding.vllm_weight_container",
+    # Imported, but not used by a text-only job.
+    "PIL", "av", "datasets", "latex2sympy2", "mathruler", "qwen_vl_utils", "torchvision",
+    "torch.utils.tensorboard", "word2number", "zmq",
+)  # fmt: skip
+
+
+class StandIn(ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        parts = import_module("npu_parts").PARTS
+        return parts.get(f"{self.__name__}.{name}") or MagicMock(name=name)
+
+    def __setattr__(self, name, value):
+        """Importing a submodule must not hide a part of the same name."""
+        if f"{self.__name__}.{name}" not in import_module("npu_parts").PARTS:
+            super().__setattr__(name, value)
+
+
+class Finder:
+    active = False
+
+    def find_spec(self, name, *_):
+        if name == "mindspeed_rl":
+            # Libraries must first see for themselves that the stood-in packages are absent.
+            self.active = False
+            import_module("npu_parts").prepare()
+            self.active = True
+        wanted = any(name == root or name.startswith(f"{root}.") for root in STOOD_IN)
+        return ModuleSpec(name, self, is_package=True) if wanted and self.active else None
+
+    def create_module(self, spec):
+        return StandIn(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+sys.meta_path.insert(0, Finder())

@@ -1,0 +1,3 @@
+from toy import LLM, SamplingParams
+
+__all__ = ["LLM", "SamplingParams"]
