@@ -31,6 +31,10 @@ class DiskFullError(CacheError):
     """Nothing stored earlier is harmed."""
 
 
+class LockedError(CacheError):
+    """Another try may get through."""
+
+
 class Database:
     """Holds no connection between transactions, which may be hours apart."""
 
@@ -206,7 +210,7 @@ class Database:
                 " Free some space and run the same command again."
             )
         if says("is locked", "lock timeout"):
-            return CacheError(
+            return LockedError(
                 f"{cache} stayed locked by another process for {self._wait_seconds} s. Try again"
                 f" when that process is done, {elsewhere}"
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from autotune.cache import ownership, records, schema
-from autotune.cache.database import Database, DiskFullError
+from autotune.cache.database import Database, DiskFullError, LockedError
 from autotune.cache.schema import studies
 from autotune.core.errors import CacheError
 from autotune.core.measurement import Probe
@@ -20,6 +20,7 @@ from autotune.core.study import Study, Subject, Trial, Winner
 
 LOG_TAIL_CHARACTERS = 20_000
 RESERVE_BYTES = 2 * 2**20
+ATTEMPTS_WHEN_LOCKED = 10  # a trial took far longer than this wait, so it is worth it
 
 
 class Recorder:
@@ -87,7 +88,10 @@ class Recorder:
 
     def _store(self, study: Study) -> None:
         try:
-            self._write(study)
+            for _ in range(ATTEMPTS_WHEN_LOCKED - 1):
+                with suppress(LockedError):
+                    return self._write(study)
+            return self._write(study)
         except DiskFullError:
             # The reserve buys room for this one finding, but not for the next.
             self._free_reserve()
@@ -95,8 +99,9 @@ class Recorder:
             raise
 
     def _write(self, study: Study) -> None:
+        update = self._update().values(records.study_row(study))
         with self._database.writing() as connection:
-            if not connection.execute(self._update().values(records.study_row(study))).rowcount:
+            if not connection.execute(update).rowcount:
                 raise CacheError(
                     f"Study {study.name} was removed, or resumed by another tuner while this one"
                     " was paused. Run the same command again."

@@ -1,13 +1,14 @@
 import math
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
 
-from autotune.cache import ownership, recorder, records
+from autotune.cache import database, ownership, recorder, records
 from autotune.cache.database import DiskFullError
 from autotune.cache.store import Cache
 from autotune.core.errors import CacheError
@@ -117,3 +118,13 @@ def test_a_trial_that_ends_on_a_full_disk_is_kept(store, cache_path):
     assert list(cache_path.parent.iterdir()) == [cache_path]
     with Cache(write=True).record(make_subject(), 8, 240) as resumed:
         assert len(resumed.study.trials) == 1
+
+
+def test_a_trial_outwaits_a_lock_that_another_writer_would_give_up_on(store, monkeypatch):
+    monkeypatch.setattr(database, "WRITER_WAIT_SECONDS", 0.01)
+    impatient = Cache(write=True)
+    with impatient.record(make_subject(), 8, 240) as study, ExitStack() as other_writer:
+        other_writer.enter_context(store.database.writing())
+        sa.event.listen(impatient.database._engine, "handle_error", lambda _: other_writer.close())
+        study.add_trial(make_trial())
+    assert len(store.study("latest").trials) == 1

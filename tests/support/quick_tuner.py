@@ -1,0 +1,46 @@
+"""The real tuner on the quickstart job, with trials that take milliseconds and need no ranks."""
+
+import time
+import zlib
+from unittest.mock import patch
+
+from autotune.api import reuse_or_tune
+from autotune.core.measurement import PHASES, Measurement, Step
+from autotune.core.topology import LinkReport
+from autotune.launchers.session import open_session
+from autotune.tuning import links
+from autotune.tuning.progress import Progress
+from support.commands import QUICKSTART
+
+TRIAL_SECONDS = 0.02
+
+
+def quick_session(*overrides):
+    unprobed = "++generate_config.auto_parallel_check_memory=false"
+    return open_session([str(QUICKSTART), unprobed, *overrides])
+
+
+def measure(request):
+    """The same plan always measures the same. One in five, never the user's own, overflows."""
+    train, rollout = (
+        zlib.crc32(repr(p).encode()) for p in (request.plan.train, request.plan.rollout)
+    )
+    if request.purpose == "screen" and train % 5 == 0:
+        return Measurement("oom", wall_seconds=1, failed_phase="update", log_tail="OOM\n" * 2000)
+    shares = (1 + rollout % 50 / 100, 0.1, 0.3, 1 + train % 50 / 100)
+    step = Step(sum(shares), dict(zip(PHASES, shares, strict=True)), 300, 300)
+    return Measurement("ok", (step,) * request.steps, dict.fromkeys(PHASES, 0.01), wall_seconds=1)
+
+
+def tune_quickly(session, cache, on_measured=lambda request: None, on_reported=lambda trial: None):
+    def run_trial(request, launcher, scratch):
+        time.sleep(TRIAL_SECONDS)
+        measurement = measure(request)
+        on_measured(request)
+        return measurement
+
+    progress = Progress()
+    progress.finished = on_reported
+    session.trainer.run_trial = run_trial
+    with patch.object(links, "measure_links", return_value=LinkReport()):
+        return reuse_or_tune(session, cache, False, progress)
