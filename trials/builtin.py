@@ -15,8 +15,8 @@ from autotune.trials.backend import rollout_backend
 from autotune.trials.engine.work import Work, engine_task, failed_phase, work_for
 
 
-def choices(device: DeviceKind) -> Choices:
-    backend = rollout_backend(device)
+def choices(device: DeviceKind, model: ModelShape | None = None) -> Choices:
+    backend = rollout_backend(device, model)
     stay, state, everything = (False, False, False), (False, True, True), (True, True, True)
     return Choices(
         uneven_stages="any",
@@ -29,6 +29,8 @@ def choices(device: DeviceKind) -> Choices:
         rollout_sleeps=backend.sleeps,
         kv_counts_training=False,
         kv_on_demand=backend.name != "vllm" or device == "cpu",
+        kv_block_tokens=Choices.kv_block_tokens if backend.name == "vllm" else 0,
+        pads_vocabulary=True,
     )
 
 
@@ -47,7 +49,9 @@ def engine_builds_the_model(problem: Problem) -> str | None:
 
 def engine_has_the_precision(problem: Problem) -> str | None:
     if problem.job.model.precision == "fp16":
-        return "the built-in engine has no fp16 loss scaling; use bf16, which takes the same memory"
+        return (
+            "the built-in engine has no fp16 loss scaling; use bf16, which takes the same memory"
+        )
     return None
 
 
@@ -106,7 +110,7 @@ def run_trial(job: Job, request: TrialRequest, launcher: Launcher) -> Measuremen
             reason=error.reason,
             log_tail=error.log_tail,
         )
-    if not rollout_backend(launcher.topology.device.kind).keeps_workers:
+    if not rollout_backend(launcher.topology.device.kind, job.model).keeps_workers:
         launcher.release()
     return replace(
         ranks[0],

@@ -97,7 +97,9 @@ def _gpus() -> Found | None:
     gpus = [row for line in lines if len(row := line.split(", ")) == 4]
     if (visible := _visible("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = [
-            row for row in gpus if any(each == row[0] or row[1].startswith(each) for each in visible)
+            row
+            for row in gpus
+            if any(each == row[0] or row[1].startswith(each) for each in visible)
         ]
     if not gpus:
         return None

@@ -79,13 +79,17 @@ def _nearest(job: Job, plan: TrainPlan | RolloutPlan) -> TrainPlan | RolloutPlan
 
 
 def _of(plan: TrainPlan | RolloutPlan, probe: Probe) -> Probe:
-    return replace(probe, train=plan) if isinstance(plan, TrainPlan) else replace(probe, rollout=plan)
+    return (
+        replace(probe, train=plan) if isinstance(plan, TrainPlan) else replace(probe, rollout=plan)
+    )
 
 
 def _worst(probes: Sequence[Probe]) -> Probe:
     seconds = sum(probe.wall_seconds for probe in probes)
     if failed := [probe for probe in probes if probe.status != "ok"]:
-        return replace(max(failed, key=lambda probe: probe.status in _SHORTAGES), wall_seconds=seconds)
+        return replace(
+            max(failed, key=lambda probe: probe.status in _SHORTAGES), wall_seconds=seconds
+        )
     highest = max(probes, key=lambda probe: max(probe.peak_gib.values()))
     return replace(
         highest,

@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_paral
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import _disable_current_modes
 
 from autotune.core.plan import TrainPlan
 from autotune.trials.engine.layout import Layout
@@ -32,9 +33,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # The only fused kernel for fp32 needs as many KV heads as heads.
         key, value = (_repeat_heads(each, query.shape[2]) for each in (key, value))
     whole = len(query) == len(key)
+    with _disable_current_modes():  # this kind of tensor cannot be made under the CPU's meter
+        mask = None if whole else causal_lower_right(len(query), len(key))
     return scaled_dot_product_attention(
         *(each.permute(1, 2, 0, 3) for each in (query, key, value)),
-        attn_mask=None if whole else causal_lower_right(len(query), len(key)),
+        attn_mask=mask,
         is_causal=whole,
         enable_gqa=key.shape[2] != query.shape[2],
     ).permute(2, 0, 1, 3)

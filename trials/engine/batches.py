@@ -12,7 +12,6 @@ from autotune.trials.engine.attention import length_multiple, own_positions
 from autotune.trials.engine.grpo import Sample
 
 
-
 @dataclass(frozen=True)
 class MicroBatch:
     """Tensors are on the host, [samples, this CP rank's tokens]. Labels are the next tokens."""

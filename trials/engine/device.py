@@ -32,9 +32,10 @@ class RankDevice:
     def discount(self, unmapped_bytes: int) -> None:
         """Leaves out memory that the allocator counts, but that is not on the device."""
         self._unmapped_bytes = unmapped_bytes
-        share = (self.capacity_bytes + unmapped_bytes) / self._total_bytes
-        # torch 2.9 and later take a share of 1 to mean no limit.
-        self._api.set_per_process_memory_fraction(min(1.0, share))
+        # Even a share of 1 is a limit before torch 2.9, and one that counts the unmapped bytes.
+        if self.capacity_bytes < self._total_bytes:
+            share = (self.capacity_bytes + unmapped_bytes) / self._total_bytes
+            self._api.set_per_process_memory_fraction(min(1.0, share))
 
     def reset_peak(self) -> None:
         self._api.reset_peak_memory_stats()

@@ -19,7 +19,11 @@ def process_group(rank: Rank, timeout_seconds: float) -> Iterator[None]:
         rank.master_address, rank.master_port, rank.world, rank.index == 0, timeout
     )
     dist.init_process_group(
-        _BACKENDS[rank.device], store=store, rank=rank.index, world_size=rank.world, timeout=timeout
+        _BACKENDS[rank.device],
+        store=store,
+        rank=rank.index,
+        world_size=rank.world,
+        timeout=timeout,
     )
     yield
     # Not after an error: it would wait for the peers, and make them fail first.

@@ -1,9 +1,11 @@
 """megatron-core's process groups for one plan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
+import torch.distributed as dist
 from megatron.core import parallel_state
 
 from autotune.core.plan import TrainPlan
@@ -17,13 +19,25 @@ def _state() -> dict[str, Any]:
 _UNSET = _state()
 
 
+def _group_for_each_set() -> Callable[..., Any]:
+    """Most of megatron-core's groups repeat another's ranks, and each costs threads and buffers."""
+    groups: dict[tuple[int, ...], Any] = {}
+
+    def create(ranks: Sequence[int], *_: Any, **__: Any) -> Any:
+        if (key := tuple(ranks)) not in groups:
+            groups[key] = dist.new_group(list(ranks))
+        return groups[key]
+
+    return create
+
+
 class Layout:
     """megatron-core keeps one layout in globals, so training and rollout take turns there."""
 
     def __init__(self, plan: TrainPlan) -> None:
         self.plan = plan
         self._state = _UNSET
-        with self.active():
+        with self.active(), patch.object(parallel_state, "create_group", _group_for_each_set()):
             parallel_state.initialize_model_parallel(
                 tensor_model_parallel_size=plan.tp,
                 pipeline_model_parallel_size=plan.pp,

@@ -1,5 +1,6 @@
 """The training side of a step: log-prob passes and updates, on megatron-core's schedules."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,9 +51,13 @@ class Learner:
             config = DistributedDataParallelConfig(
                 grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
             )
-            self._replicas = [
-                DistributedDataParallel(chunk.config, config, chunk) for chunk in self.chunks
-            ]
+            self._replicas = []
+            for chunk in self.chunks:
+                self._replicas.append(
+                    replica := DistributedDataParallel(chunk.config, config, chunk)
+                )
+                # Its hooks close a cycle inside autograd, where the garbage collector cannot see.
+                weakref.finalize(self, replica.grad_accs.clear)
             self.shard = Shard(shape, layout, self.chunks)  # now that DDP has moved the weights
             self.shard.fill(source)
             adam = OptimizerConfig(

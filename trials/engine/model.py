@@ -44,7 +44,9 @@ class Policy(GPTModel):  # type: ignore[misc]
         self, shape: ModelShape, layout: Layout, config: Any, chunk: int, attention: ModuleSpec
     ) -> None:
         plan = layout.plan
-        sizes = [each.layers for each in stages(shape, replace(plan, pp=plan.pp * plan.vpp, vpp=1))]
+        sizes = [
+            each.layers for each in stages(shape, replace(plan, pp=plan.pp * plan.vpp, vpp=1))
+        ]
         layers = range(sum(sizes[:chunk]), sum(sizes[: chunk + 1]))
         specs = [_layer_spec(shape, layer, attention) for layer in layers]
         virtual = {"vp_stage": chunk // plan.pp} if plan.vpp > 1 and _TAKES_VIRTUAL_STAGE else {}

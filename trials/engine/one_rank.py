@@ -33,7 +33,9 @@ def probe_training(
     """Two optimizer steps on the work's longest sequence: one for memory, then one for time."""
     device = open_device(rank)
     sample = Sample([0] * max(work.sequence_lengths), prompt_length=1, advantage=1.0)
-    forward_count = _micro_batches(plan, stage, len(work.response_lengths), plan.forward_micro_batch)
+    forward_count = _micro_batches(
+        plan, stage, len(work.response_lengths), plan.forward_micro_batch
+    )
     update_count = _micro_batches(plan, stage, work.mini_batch_samples, plan.micro_batch)
     forward_rows = range(forward_count * plan.forward_micro_batch * plan.dp)
     rows = range(update_count * plan.micro_batch * plan.dp)

@@ -160,7 +160,7 @@ class Engine:
     def _start_rollout(self) -> RolloutBackend:
         rank, capacity_bytes = self._rank, self._device.capacity_bytes
         spec = self._work.rollout_spec(self._shape, self._plan.rollout, rank, capacity_bytes)
-        if rollout_backend(rank.device).name != "vllm":
+        if rollout_backend(rank.device, self._shape).name != "vllm":
             return Decoder(spec, self._device)
         from autotune.trials.engine.vllm_rollout import VllmRollout
 

@@ -109,7 +109,7 @@ class Shard:
             if span.length and name == self._stored_name(name)
         }
         found: dict[str, dict[Span, list[int]]] = {}
-        for group in (self._layout.model_group, self._layout.experts_group):
+        for group in dict.fromkeys((self._layout.model_group, self._layout.experts_group)):
             everyone: list[Any] = [None] * dist.get_world_size(group)
             spans = {name: span for name, span in own.items() if self._group(name) is group}
             dist.all_gather_object(everyone, (dist.get_rank(), spans), group)
@@ -144,9 +144,7 @@ class Shard:
     def _stored_name(self, name: str) -> str:
         return _EMBEDDING if name == "lm_head.weight" and self._shape.tied_embeddings else name
 
-    def _add(
-        self, name: str, view: Tensor, index: int = 0, parts: int = 1, dim: int = 0
-    ) -> None:
+    def _add(self, name: str, view: Tensor, index: int = 0, parts: int = 1, dim: int = 0) -> None:
         """The view is that one of several equal parts."""
         size = [*view.shape]
         length, size[dim] = size[dim], size[dim] * parts
@@ -197,7 +195,9 @@ class Shard:
             self._add_mlp(prefix, mlp, layout.tp_rank, layout.plan.tp)
             return
         self._add(f"{prefix}.gate.weight", mlp.router.weight)
-        for number, expert in zip(mlp.local_expert_indices, mlp.experts.local_experts, strict=True):
+        for number, expert in zip(
+            mlp.local_expert_indices, mlp.experts.local_experts, strict=True
+        ):
             self._add_mlp(f"{prefix}.experts.{number}", expert, layout.etp_rank, layout.plan.etp)
         if mlp.shared_experts is not None:
             shared = mlp.shared_experts
@@ -205,6 +205,8 @@ class Shard:
 
     def _add_mlp(self, prefix: str, mlp: Any, index: int, parts: int) -> None:
         names = ("gate_proj", "up_proj") if self._shape.gated_mlp else ("up_proj",)
-        for name, view in zip(names, mlp.linear_fc1.weight.detach().chunk(len(names)), strict=True):
+        for name, view in zip(
+            names, mlp.linear_fc1.weight.detach().chunk(len(names)), strict=True
+        ):
             self._add(f"{prefix}.{name}.weight", view, index, parts)
         self._add(f"{prefix}.down_proj.weight", mlp.linear_fc2.weight, index, parts, dim=1)

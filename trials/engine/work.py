@@ -106,7 +106,7 @@ class Progress:
 def engine_task(rank: Rank) -> Iterator[Progress]:
     """Makes the engine importable, and turns a lack of memory into a RankError with its phase."""
     _load(rank.device)
-    gc.collect()  # the last task's models, which are full of cycles
+    gc.collect()  # what an error's traceback kept of the last task
     progress = Progress()
     try:
         yield progress
@@ -119,6 +119,7 @@ def engine_task(rank: Rank) -> Iterator[Progress]:
         if "out of memory" in str(error):  # torch_npu raises a plain RuntimeError
             raise RankError("oom", where + str(error).splitlines()[0]) from error
         raise
+    gc.collect()  # models are full of cycles, and keep their process groups' threads alive
 
 
 def failed_phase(error: RankError) -> Phase | None:

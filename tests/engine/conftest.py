@@ -1,0 +1,9 @@
+import pytest
+
+from support.engine import open_ranks
+
+
+@pytest.fixture(scope="package")
+def ranks():
+    with open_ranks() as opened:
+        yield opened

@@ -1,0 +1,165 @@
+"""Ranks for the engine's tests, and tasks that look inside it.
+
+AUTOTUNE_TEST_DEVICE=cuda (or npu) runs them on accelerators. With fewer GPUs than ranks, all ranks
+share the first GPU.
+"""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from autotune.core.plan import Placement, Plan, RolloutPlan
+from autotune.core.settings import Settings
+from autotune.launchers.local.launcher import LocalLauncher
+from autotune.launchers.local.machine import local_topology
+from autotune.trials.engine.work import Work, engine_task
+from support.jobs import TINY, make_job, make_workload
+
+DEVICE = os.environ.get("AUTOTUNE_TEST_DEVICE", "cpu")
+RANKS = 4
+DEADLINE_SECONDS = 120
+
+WORK = Work(
+    prompt_lengths=(5, 9, 3, 7),
+    response_lengths=(4, 11, 2, 6, 9, 1, 14, 5),
+    group_size=2,
+    mini_batch_samples=4,
+    max_model_len=32,
+    learning_rate=1e-3,
+)
+
+
+class Ranks:
+    """A launcher whose tasks can be given a memory cap, and can share one GPU."""
+
+    def __init__(self, launcher, shared, cap_gib=None):
+        self._launcher, self._shared, self._cap_gib = launcher, shared, cap_gib
+        self.topology = launcher.topology
+        self.release = launcher.release
+
+    def capped(self, gib):
+        return Ranks(self._launcher, self._shared, gib)
+
+    def run_ranks(self, task, placement, ranks, deadline_seconds):
+        bound = self._launcher.bind(placement, ranks)
+        return self._launcher.run_ranks(self._adjusted(task), bound, ranks, deadline_seconds)
+
+    def run_alone(self, tasks, deadline_seconds):
+        return self._launcher.run_alone([self._adjusted(each) for each in tasks], deadline_seconds)
+
+    def inside(self, look, shape, plan, work=WORK, weights=None):
+        """What `look(engine)` returns on each rank."""
+        task = partial(_inside, look, shape, plan, work, weights)
+        return self.run_ranks(task, Placement(), plan.train.devices, DEADLINE_SECONDS)
+
+    def _adjusted(self, task):
+        return partial(_adjusted, task, self._shared, self._cap_gib)
+
+
+@contextmanager
+def open_ranks():
+    topology = local_topology(Settings(device=DEVICE), RANKS)
+    shared = topology.devices < RANKS
+    node = replace(topology.nodes[0], devices=RANKS, free_devices=RANKS)
+    launcher = LocalLauncher(replace(topology, devices_per_node=RANKS, nodes=(node,)))
+    with launcher.claim(RANKS, "engine tests"):
+        yield Ranks(launcher, shared)
+
+
+def _adjusted(task, shared, cap_gib, rank):
+    if shared:
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ.update(
+            NCCL_HOSTID=f"host{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"
+        )
+        rank = replace(rank, device_index=0)
+    return task(replace(rank, memory_cap_gib=cap_gib))
+
+
+def plan_of(train, **rollout):
+    tp = rollout.get("tp", 1)
+    return Plan(train, RolloutPlan(dp=train.devices // tp, **rollout))
+
+
+def job_of(plan, model=TINY, workload=None, **changes):
+    workload = workload or make_workload(4, 2, prompt_tokens=16, response_tokens=16)
+    return make_job(model, workload, plan.train.devices, plan, **changes)
+
+
+def _inside(look, shape, plan, work, weights, rank):
+    with engine_task(rank) as progress:
+        from autotune.trials.engine.device import open_device
+        from autotune.trials.engine.groups import process_group
+        from autotune.trials.engine.trial import open_engine
+
+        device = open_device(rank)
+        with (
+            process_group(rank, DEADLINE_SECONDS),
+            open_engine(shape, plan, work, weights, rank, device, progress) as engine,
+        ):
+            return look(engine)
+
+
+def learn_twice(engine, work=WORK):
+    """Each update's loss and gradient norm, on fixed rollouts."""
+    from autotune.trials.engine.grpo import Sample
+
+    random = Random(1)
+    samples = [
+        Sample(random.choices(range(250), k=total), total - response, random.uniform(-1, 2))
+        for total, response in zip(work.sequence_lengths, work.response_lengths, strict=True)
+    ]
+    return [(each.loss, each.grad_norm) for _ in range(2) for each in engine.learn(samples)]
+
+
+def steps(engine, count):
+    outcomes = [engine.step() for _ in range(count)]
+    return [(each.mean_reward, [update.grad_norm for update in each.updates]) for each in outcomes]
+
+
+def fixed_log_probs(engine):
+    return engine.log_probs(engine.fixed_sequences(3, 12))
+
+
+def log_probs_of(sequences, engine):
+    return engine.log_probs(sequences)
+
+
+def around_an_update(engine):
+    """Log-probs before and after, and the names of rollout weights that differ from trained ones."""
+    before = fixed_log_probs(engine)
+    engine.step()
+    shard = engine.learner.shard
+    trained = {name: whole.clone() for name, whole in shard.whole_tensors(shard.holders())}
+    with engine.rolling_out():
+        differing = [
+            name
+            for holder in (shard, engine.rollout.shard)
+            for name, (span, view) in holder.pieces.items()
+            if not span.of(trained.get(name, trained["model.embed_tokens.weight"]))
+            .flatten()
+            .equal(view.flatten())
+        ]
+    return before, fixed_log_probs(engine), differing
+
+
+def greedy(prompts, lengths, engine):
+    """Responses from the KV cache, and those that whole forward passes give, with no sampling."""
+    decoder = engine.rollout
+    decoder._sample = lambda hidden: decoder._logits(hidden).argmax(-1, keepdim=True)
+    with engine.rolling_out():
+        cached = decoder.generate(prompts, lengths)
+        uncached = []
+        for prompt, length in zip(prompts, lengths, strict=True):
+            tokens = list(prompt)
+            for _ in range(length):
+                tokens += decoder.generate([tokens], [1])[0]
+            uncached.append(tokens[len(prompt) :])
+    return cached, uncached
+
+
+def sampled(prompt, length, engine):
+    with engine.rolling_out():
+        return engine.rollout.generate([prompt] * 2, [length] * 2)
