@@ -1,0 +1,136 @@
+"""Other ways to choose trials. Each yields positions in a sweep, and sees only those it tried."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import optuna
+from search_replay import Sweep
+
+from autotune.core.plan import Plan
+from autotune.planner.margins import safe_gib
+from autotune.planner.time import phase_seconds
+from autotune.search.batch import describe
+from autotune.search.sampler import parameters
+
+Strategy = Callable[[Sweep, int], Iterator[int]]
+
+
+def at_random(sweep: Sweep, seed: int) -> Iterator[int]:
+    yield from np.random.default_rng(seed).permutation(len(sweep.runs)).tolist()
+
+
+def tpe(sweep: Sweep, seed: int) -> Iterator[int]:
+    """Stock TPE. A proposal that is invalid or repeated moves to the nearest untried plan, free."""
+    settings = [parameters(run.plan) for run in sweep.runs]
+    levels = {name: sorted({one[name] for one in settings}) for name in settings[0]}
+    levels = {name: values for name, values in levels.items() if len(values) > 1}
+    axes = {
+        name: optuna.distributions.IntDistribution(0, len(levels[name]) - 1) for name in levels
+    }
+    points = np.array([[levels[name].index(one[name]) for name in axes] for one in settings])
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    study = optuna.create_study(
+        direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed)
+    )
+    left = list(at_random(sweep, seed))
+    while left:
+        asked = study.ask(axes)
+        wanted = [asked.params[name] for name in axes]
+        position = left.pop(int(np.abs(points[left] - wanted).sum(axis=1).argmin()))
+        yield position
+        study.tell(asked, state=optuna.trial.TrialState.FAIL)
+        speed = sweep.runs[position].measurement.tokens_per_second or 0.0
+        ran = dict(zip(axes, points[position].tolist(), strict=True))
+        study.add_trial(optuna.trial.create_trial(params=ran, distributions=axes, value=speed))
+
+
+def pruned_grid(sweep: Sweep, seed: int, memory_model: bool = False) -> Iterator[int]:
+    """Paddle's and FlagScale's order for speed. What they would skip comes last.
+
+    A plan that ran rules out its twins that save more memory, and an overflow those that save less.
+    """
+    plans = [run.plan for run in sweep.runs]
+
+    def order(position: int) -> tuple[float, ...]:
+        train = plans[position].train
+        degrees = (
+            -train.dp,
+            train.tp,
+            train.pp,
+            train.cp,
+            train.ep,
+            train.zero_stage,
+            not train.sp,
+        )
+        return (*degrees, *_saving(plans[position]), *_rollout_order(plans[position]))
+
+    skipped = _overflow(sweep) > 1 if memory_model else np.zeros(len(plans), dtype=bool)
+    savings, later = np.array([_saving(plan) for plan in plans]), []
+    for position in sorted(range(len(plans)), key=order):
+        if skipped[position]:
+            later.append(position)
+            continue
+        yield position
+        twins = np.array([_twin_key(plan) == _twin_key(plans[position]) for plan in plans])
+        if (status := sweep.runs[position].measurement.status) in ("ok", "oom"):
+            sign = 1 if status == "ok" else -1
+            skipped |= twins & (sign * (savings - savings[position]) >= 0).all(axis=1)
+    yield from later
+
+
+def pruned_grid_with_memory(sweep: Sweep, seed: int) -> Iterator[int]:
+    return pruned_grid(sweep, seed, memory_model=True)
+
+
+def model_ranking(sweep: Sweep, seed: int) -> Iterator[int]:
+    """The planner's own models, with no learning."""
+    plans = [run.plan for run in sweep.runs]
+    kv_tokens = describe(sweep.problem, plans)[0].kv_tokens
+    seconds = sum(phase_seconds(sweep.problem, plans, kv_tokens).values())
+    yield from np.lexsort((seconds, np.maximum(_overflow(sweep), 1))).tolist()
+
+
+def smallest_that_fits(sweep: Sweep, seed: int) -> Iterator[int]:
+    """The smallest TP * PP * CP that the memory model lets fit, PP first."""
+    overflow = np.maximum(_overflow(sweep), 1)
+
+    def order(position: int) -> tuple[float, ...]:
+        plan = sweep.runs[position].plan
+        train = plan.train
+        degrees = (train.tp * train.pp * train.cp, -train.pp, train.cp)
+        return (overflow[position], *degrees, *_saving(plan), *_rollout_order(plan))
+
+    yield from sorted(range(len(sweep.runs)), key=order)
+
+
+BASELINES: dict[str, Strategy] = {
+    "random": at_random,
+    "TPE": tpe,
+    "pruned grid": pruned_grid,
+    "grid + memory model": pruned_grid_with_memory,
+    "model ranking": model_ranking,
+    "smallest that fits": smallest_that_fits,
+}
+
+
+def _overflow(sweep: Sweep) -> np.ndarray:
+    """Each plan's predicted peak, as a share of what is safe."""
+    _, footprint = describe(sweep.problem, [run.plan for run in sweep.runs])
+    return footprint.pair.highest / safe_gib(sweep.problem)
+
+
+def _saving(plan: Plan) -> tuple[int, ...]:
+    """Higher means less memory and, by the grids' rule, less speed."""
+    train = plan.train
+    recompute = ("none", "selective", "full").index(train.recompute)
+    return (recompute, -train.micro_batch, -train.forward_micro_batch, train.zero_stage)
+
+
+def _rollout_order(plan: Plan) -> tuple[float, ...]:
+    rollout = plan.rollout
+    return (rollout.tp, -rollout.max_num_seqs, -rollout.max_num_batched_tokens)
+
+
+def _twin_key(plan: Plan) -> tuple[object, ...]:
+    train = plan.train
+    return (train.tp, train.pp, train.cp, train.ep, train.vpp, train.sp, plan.rollout)
