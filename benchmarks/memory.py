@@ -73,7 +73,7 @@ def show_errors(rows: Rows, peak: Floats, state: Floats) -> None:
     groups = {name: names == name for name in dict.fromkeys(names[known])}
     groups |= {"all dense": ~experts, "all MoE": experts}
 
-    # The model has no fitted constant. This shows what one would gain on a model that it never saw.
+    # The model has no fitted constant. This shows what one gains on a model that it never saw.
     held_out, passing = peak.copy(), peak - state
     for name in set(names[known]):
         others = known & ~experts & (names != name)

@@ -56,7 +56,7 @@ def show_proposal(session: Session, proposal: Proposal) -> None:
             *["Racks"] * racked,
             ">Step",
             ">Peak",
-            *["Peak is"] * probed,
+            *["Update"] * probed,
         ],
         (
             [
@@ -135,12 +135,12 @@ def _show_phases(problem: Problem, prediction: Prediction, probed: bool = False)
             PHASE_NAMES[phase],
             _seconds(prediction.phase_seconds[phase]),
             size_text(prediction.phase_peak_gib[phase]),
+            "probed" if probed and phase in ("log_probs", "update") else "predicted",
             _bar(problem, prediction.phase_peak_gib[phase]),
         ]
         for phase in PHASES
     ]
-    peak = ">Peak, probed" if probed else ">Peak, predicted"
-    print_table(["Phase", ">Time, predicted", peak, "Device memory"], rows)
+    print_table(["Phase", ">Time, predicted", ">Peak", "", "Device memory"], rows)
     offloaded = f"; {size_text(prediction.host_gib)} of host RAM on each node for offload"
     say(
         f"A step: {_seconds(prediction.step_seconds)} +/- {prediction.relative_error:.0%}"

@@ -142,7 +142,7 @@ def _obstacles(problem: Problem, space: Space) -> list[str]:
         return [leanest[1]]
 
     # The last rule to remove a candidate of some kind stopped those that came furthest.
-    starved = {part for part in rules.ROLES if getattr(problem.job.configured, part)}
+    starved: set[str] = {part for part in rules.ROLES if getattr(problem.job.configured, part)}
     starved -= space.roles.keys()
     lists = {"training": space.train, "rollout": space.rollout}
     starved = starved or {name for name, plans in lists.items() if not plans} or {"pairs"}

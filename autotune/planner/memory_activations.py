@@ -118,7 +118,7 @@ def layer_passing(model: ModelShape, split: Split, inner_copies: int) -> Floats:
     if experts := model.experts:
         routed = routed_tokens(model, split) * (2 * model.hidden + inner_copies * experts.ffn)
         values = np.maximum(values * bool(experts.dense_layers), routed)
-    return (values + model.hidden) * model.bytes_per_value
+    return np.asarray((values + model.hidden) * model.bytes_per_value)
 
 
 def logits(model: ModelShape, kernels: Kernels, split: Split) -> Floats:

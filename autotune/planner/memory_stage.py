@@ -81,6 +81,8 @@ def _update_bytes(
     attention = count.attention_saved(model, kernels, split, length)
     if not kernels.fused_norm and problem.topology.device.kind != "cuda":  # torch fuses it there
         attention = attention + count.unfused_norms(model, split)
+    if kernels.swap_attention:  # all but the layer's input waits in host RAM
+        attention = edge
     dense_layer = attention + count.dense_saved(model, kernels, split)
     expert_layer = attention + count.experts_saved(model, kernels, split)
     # Recompute starts from a stage's first layer, and dense layers come first.
@@ -125,7 +127,7 @@ def _forward_bytes(
     layer = count.layer_passing(model, split, inner_copies)
     layer = layer + count.scores(model, workload.kernels, split, length)
     loss = last * count.logits(model, workload.kernels, split)
-    return tokens * (2 * count.boundary(model, split) + np.maximum(layer, loss))
+    return np.asarray(tokens * (2 * count.boundary(model, split) + np.maximum(layer, loss)))
 
 
 def _tokens(size: Floats, budget: Floats, samples: Floats, length: int) -> Floats:
