@@ -27,7 +27,7 @@ WORK = Work(
     group_size=2,
     mini_batch_samples=4,
     max_model_len=32,
-    learning_rate=1e-3,
+    learning_rate=1e-4,
 )
 
 
@@ -128,7 +128,7 @@ def log_probs_of(sequences, engine):
 
 
 def around_an_update(engine):
-    """Log-probs before and after, and the names of rollout weights that differ from trained ones."""
+    """Log-probs before and after, and the weights that differ from the trained ones."""
     before = fixed_log_probs(engine)
     engine.step()
     shard = engine.learner.shard
@@ -163,3 +163,41 @@ def greedy(prompts, lengths, engine):
 def sampled(prompt, length, engine):
     with engine.rolling_out():
         return engine.rollout.generate([prompt] * 2, [length] * 2)
+
+
+def leftovers(rank):
+    """Threads and models that earlier tasks left in this worker."""
+    import gc
+
+    import psutil
+
+    with engine_task(rank):
+        from autotune.trials.engine.model import Policy
+
+        models = sum(type(each) is Policy for each in gc.get_objects())
+        return psutil.Process().num_threads(), models
+
+
+def saved_by_transformers(folder, family, sequences, options, rank):
+    """Saves a random model of that family, and returns its log-probs."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.detach().add_(torch.randn_like(parameter), alpha=0.05)
+    model.save_pretrained(folder)
+    return transformers_log_probs(folder, sequences, rank)
+
+
+def transformers_log_probs(name, sequences, rank):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = torch.tensor(sequences)
+    with torch.no_grad():
+        log_probs = model(tokens).logits[:, :-1].log_softmax(-1)
+    return log_probs.gather(2, tokens[:, 1:, None]).flatten().tolist()

@@ -20,7 +20,7 @@ _UNSET = _state()
 
 
 def _group_for_each_set() -> Callable[..., Any]:
-    """Most of megatron-core's groups repeat another's ranks, and each costs threads and buffers."""
+    """Most of megatron-core's groups repeat another, and each costs threads and buffers."""
     groups: dict[tuple[int, ...], Any] = {}
 
     def create(ranks: Sequence[int], *_: Any, **__: Any) -> Any:

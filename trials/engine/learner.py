@@ -51,13 +51,10 @@ class Learner:
             config = DistributedDataParallelConfig(
                 grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
             )
-            self._replicas = []
-            for chunk in self.chunks:
-                self._replicas.append(
-                    replica := DistributedDataParallel(chunk.config, config, chunk)
-                )
-                # Its hooks close a cycle inside autograd, where the garbage collector cannot see.
-                weakref.finalize(self, replica.grad_accs.clear)
+            self._replicas = [
+                DistributedDataParallel(chunk.config, config, chunk) for chunk in self.chunks
+            ]
+            weakref.finalize(self, _dismantle, self._replicas)
             self.shard = Shard(shape, layout, self.chunks)  # now that DDP has moved the weights
             self.shard.fill(source)
             adam = OptimizerConfig(
@@ -230,6 +227,12 @@ class Learner:
 def build_training_chunks(shape: ModelShape, layout: Layout) -> list[Policy]:
     with layout.active():
         return build_chunks(shape, layout, ModuleSpec(TrainingAttention, {"layout": layout}))
+
+
+def _dismantle(replicas: Sequence[torch.nn.Module]) -> None:
+    """DDP's hooks close cycles inside autograd, where the garbage collector cannot see them."""
+    for module in [module for replica in replicas for module in replica.modules()]:
+        vars(module).clear()
 
 
 def _lined_up(log_probs: LogProbs | None, batch: MicroBatch, counted: Tensor) -> Tensor | None:
