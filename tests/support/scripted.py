@@ -33,9 +33,12 @@ class Script(Progress):
         return (plan.train, plan.rollout) == (self.own.train, self.own.rollout)
 
     def tie_to_weights(self, **layout):
+        """As in MindSpeed-RL, the micro-batch then stays too."""
         job = self.session.job
         layout = {f"train.{name}": value for name, value in layout.items()}
-        self.session.job = replace(job, scope=replace(job.scope, layout=layout))
+        self.session.job = replace(
+            job, scope=replace(job.scope, pins={"train.micro_batch": 1}, layout=layout)
+        )
         self.session.trainer.converter = Converter()
         return self
 
