@@ -198,6 +198,7 @@ class Learner:
                 micro_batch_size=len(batches[0].tokens),
                 forward_only=forward_only,
             )
+        self._layout.drop_buffers()
         for chunk in chunks:
             getattr(chunk, "module", chunk).set_input_tensor(None)
         return found

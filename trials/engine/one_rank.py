@@ -45,7 +45,7 @@ def probe_training(
     with _alone(stage * plan.devices // plan.pp, plan.devices, device):
         progress.phase = "update"
         with device.metered():
-            source = random_weights(work.seed, device.torch_device)
+            source = random_weights(shape, work.seed, device.torch_device)
             learner = Learner(shape, Layout(plan), device, source, work.learning_rate)
         known = dict.fromkeys(rows, torch.zeros(len(sample.tokens) - 1))
         old, reference = (known if runs else None for runs in (work.old_log_probs, work.reference))

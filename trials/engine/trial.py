@@ -33,7 +33,7 @@ def open_engine(
 ) -> Iterator[Engine]:
     """Weights are random unless a model is named. The default process group must be up."""
     with ExitStack() as stack, device.metered():
-        source = random_weights(work.seed, device.torch_device)
+        source = random_weights(shape, work.seed, device.torch_device)
         if weights:
             source = stack.enter_context(stored_weights(weight_files(weights)))
         engine = Engine(shape, plan, work, source, rank, device, progress)

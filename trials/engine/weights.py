@@ -22,7 +22,7 @@ Source = Callable[[str, Size], Tensor]
 """Gives the whole tensor of that name and size."""
 
 _EMBEDDING = "model.embed_tokens.weight"
-_RANDOM_BOUND = 0.02 * 3**0.5  # the usual standard deviation of 0.02
+_RANDOM_SPREAD = 0.02  # the usual standard deviation
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,18 @@ Pieces = dict[str, tuple[Span, Tensor]]
 """By name, the part that a rank holds and a view of where it lies in a parameter."""
 
 
-def random_weights(seed: int, device: torch.device) -> Source:
+def random_weights(shape: ModelShape, seed: int, device: torch.device) -> Source:
     """Each tensor depends only on the seed and its name, so it is the same under any layout."""
 
     def draw(name: str, size: Size) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), seed))
         centre = 1.0 if name.endswith("norm.weight") else 0.0
+        bound = _RANDOM_SPREAD * 3**0.5
+        if shape.experts and name.endswith(("o_proj.weight", "down_proj.weight")):
+            # Larger, they make all tokens alike, and a few experts get every one of them.
+            bound /= (2 * shape.layers * shape.hidden * size[1]) ** 0.5 * _RANDOM_SPREAD
         empty = torch.empty(size, device=device)
-        return empty.uniform_(centre - _RANDOM_BOUND, centre + _RANDOM_BOUND, generator=generator)
+        return empty.uniform_(centre - bound, centre + bound, generator=generator)
 
     return draw
 
