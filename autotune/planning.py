@@ -77,7 +77,9 @@ def verdict_document(session: Session, verdict: advice.Verdict) -> dict[str, Any
     if found := verdict.nearest:
         nearest = session.document(found.plan) | {
             "predicted": _predicted(found.prediction),
-            "changes": {name: {"from": a, "to": b} for name, (a, b) in found.changes.items()},
+            "changes": encode(
+                {name: {"from": was, "to": now} for name, (was, now) in found.changes.items()}
+            ),
             "caveats": found.caveats,
         }
     parts = encode(session.job.configured)

@@ -30,7 +30,7 @@ PHASE_NAMES: dict[Phase, str] = {
     "update": "update",
 }
 
-_MORE_DEVICES = (2, 4, 8, 16, 32)
+_DEVICE_FACTORS = (1, 2, 4, 8, 16, 32)
 _MOST_DEVICES = 8192
 _REWEIGHTING = ("train.micro_batch", "train.token_budget")
 
@@ -94,7 +94,7 @@ def remedies(problem: Problem, space: Space) -> list[str]:
         if plan := nearest_plan(build_space(_within(problem, scope))):
             needs = "; ".join(_caveats(problem, plan))
             return [*lines, f"{_described(plan)} would fit, but {needs}"]
-    ways = [next(_more_devices(problem), None), next(_shorter_responses(problem), None)]
+    ways = [next(_other_device_counts(problem), None), next(_shorter_responses(problem), None)]
     fallback = "use devices with more memory, or a smaller model or batch"
     return lines + (list(filter(None, ways)) or [fallback])
 
@@ -180,17 +180,22 @@ def _caveats(problem: Problem, plan: Plan) -> list[str]:
     return caveats
 
 
-def _more_devices(problem: Problem) -> Iterator[str]:
+def _other_device_counts(problem: Problem) -> Iterator[str]:
     job, topology = problem.job, problem.topology
     per_node = topology.devices_per_node
     pins = {name: value for name, value in job.scope.pins.items() if name in _REWEIGHTING}
-    for devices in (job.devices * factor for factor in _MORE_DEVICES):
+    # Batches and heads mostly divide by powers of two, so even fewer devices may help.
+    power = 1 << (job.devices.bit_length() - 1)
+    counts = {base * factor for base in (power, job.devices) for factor in _DEVICE_FACTORS}
+    for devices in sorted(counts - {job.devices}):
         if devices > _MOST_DEVICES:
             return
         count = topology.nodes_for(rules.devices_needed(problem) - job.devices + devices)
         nodes = tuple(Node(str(node), per_node, per_node) for node in range(count))
-        larger = replace(job, devices=devices, scope=Scope(job.scope.parts, pins))
-        if plan := _fastest(replace(problem, job=larger, topology=replace(topology, nodes=nodes))):
+        resized = replace(job, devices=devices, scope=Scope(job.scope.parts, pins))
+        if plan := _fastest(
+            replace(problem, job=resized, topology=replace(topology, nodes=nodes))
+        ):
             yield f"on {devices} devices instead of {job.devices}, {_described(plan)} would fit"
 
 

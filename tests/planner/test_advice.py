@@ -74,6 +74,11 @@ def test_when_nothing_fits_more_devices_are_counted():
     assert "GiB on each device" in why and way.startswith("on 16 devices instead of 4")
 
 
+def test_fewer_devices_are_named_when_the_count_divides_nothing():
+    *_, way = remedies(devices=17, uneven_stages="none", noop_layers=False, cp_algorithms=())
+    assert way.startswith("on 16 devices instead of 17")
+
+
 def test_when_a_pin_is_to_blame_it_is_named():
     why, way = remedies(pins={"train.tp": 8})
     assert "tp=8 does not divide 28 attention heads" in why and "gives up train.tp=8" in way
