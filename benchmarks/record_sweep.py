@@ -28,6 +28,7 @@ from autotune.planner.space import Space, build_space
 from autotune.trials.builtin import run_trial
 
 ROOT = Path(__file__).parents[1]
+MAX_ROLLOUTS = 6
 T = TypeVar("T")
 
 
@@ -39,15 +40,16 @@ def spread(plans: Sequence[T], layouts: Sequence[int], count: int, rng: Random) 
     return [plan for turn in zip_longest(*groups.values()) for plan in turn if plan][:count]
 
 
-def pairs(space: Space, trains: int, rollouts: int, rng: Random) -> list[Plan]:
-    train = spread(space.train, space.train_layout, trains, rng)
-    allowed = space.compatible([space.train.index(plan) for plan in train]).all(axis=0)
-    usable = [plan for plan, ok in zip(space.rollout, allowed, strict=True) if ok]
-    rollout = spread(usable, space.rollout_layout[allowed], rollouts, rng)
-    if len(train) < trains or len(rollout) < rollouts:
+def pairs(space: Space, count: int, rng: Random) -> list[Plan]:
+    """Up to six rollout plans, each beside as many training plans as make up the count."""
+    rollout = spread(space.rollout, space.rollout_layout, MAX_ROLLOUTS, rng)
+    allowed = space.compatible()[:, [space.rollout.index(plan) for plan in rollout]].all(axis=1)
+    usable = [plan for plan, ok in zip(space.train, allowed, strict=True) if ok]
+    train = spread(usable, space.train_layout[allowed], -(-count // max(1, len(rollout))), rng)
+    if len(train) * len(rollout) < count:
         raise InputError(
-            f"the job has {len(train)} training and {len(rollout)} rollout plans that go "
-            f"together, not {trains} and {rollouts}; lower --trains or --rollouts"
+            f"the job has {len(train)} training and {len(rollout)} rollout plans that all go "
+            f"together, which is fewer than {count} pairs; lower --pairs"
         )
     return [space.plan(*pair) for pair in product(train, rollout)]
 
@@ -99,18 +101,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", nargs="*", default=[str(ROOT / "examples/quickstart.yaml")])
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "tests/data/rl_sweep.json")
-    parser.add_argument("--trains", type=int, default=10)
-    parser.add_argument("--rollouts", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=60, help="the least number of plan pairs")
     parser.add_argument("--rounds", type=int, default=3, help="times that each pair is started")
     parser.add_argument("--steps", type=int, default=1, help="counted steps in each round")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if min(arguments.trains, arguments.rollouts, arguments.rounds, arguments.steps) < 1:
-        parser.error("--trains, --rollouts, --rounds and --steps must be at least 1")
+    if min(arguments.pairs, arguments.rounds, arguments.steps) < 1:
+        parser.error("--pairs, --rounds and --steps must be at least 1")
     rng = Random(arguments.seed)
     try:
         session = open_session([*arguments.config, "++autotune.trainer=builtin"])
-        plans = pairs(build_space(session.problem), arguments.trains, arguments.rollouts, rng)
+        plans = pairs(build_space(session.problem), arguments.pairs, rng)
         runs = record(session, plans, arguments.rounds, arguments.steps, rng)
     except AutotuneError as error:
         print(error, file=sys.stderr)

@@ -157,9 +157,8 @@ class Beliefs:
         if not failed.any() or not self.shortlist:
             return np.ones(len(batch.kv_tokens))
         every = self.shortlist.training if side == "train" else self.shortlist.generation
-        known = self._points(side, every)
-        bounds = known.min(axis=0), known.max(axis=0)
-        return failures.chance_to_run(self._points(side, batch), tried, failed, bounds)
+        points, candidates = self._points(side, batch), self._points(side, every)
+        return failures.chance_to_run(points, tried, failed, candidates)
 
     @cached_property
     def _blame(self) -> dict[Side, tuple[Array, Array]]:

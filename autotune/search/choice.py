@@ -8,7 +8,7 @@ import numpy as np
 from autotune.core.plan import Plan
 from autotune.search.beliefs import Beliefs
 
-_SHARPNESS = 20  # a plan is worth (the best plan's time / its time) to this power
+_SHARPNESS = 10  # a plan is worth (the best plan's time / its time) to this power
 _RIVAL_CHANCE = 0.1  # of being faster, above which another rack layout must be tried
 
 

@@ -9,40 +9,34 @@ import numpy as np
 
 from autotune.planner.time_constants import Array
 
-_PRIOR = {"chance": 0.35, "one bound": 0.4, "two bounds": 0.25}
+_BY_CHANCE, _BY_ONE_BOUND, _BY_TWO_BOUNDS = 0.35, 0.4, 0.25
 _FAILS_IF_OF_KIND, _FAILS_OTHERWISE = 0.9, 0.1
+_UPPER_BOUND = 0.3  # a plain setting, such as no CP, is less often at fault than a feature
 
 
-def chance_to_run(
-    points: Array, tried: Array, failed: Array, bounds: tuple[Array, Array]
-) -> Array:
-    """`failed` is, for each tried point, the chance that it failed for such a reason.
-
-    `bounds` holds the least and the greatest value of each column among all candidates.
-    """
+def chance_to_run(points: Array, tried: Array, failed: Array, candidates: Array) -> Array:
+    """`failed` is, for each tried point, the chance that it failed for such a reason."""
     chance = np.ones(len(points))
-    gain = np.log(_FAILS_IF_OF_KIND / _FAILS_OTHERWISE) * np.where(failed > 0, failed, -1)
+    odds = np.log(_FAILS_IF_OF_KIND / _FAILS_OTHERWISE) * np.where(failed > 0, failed, -1)
     for index in np.flatnonzero(failed):
         point = tried[index]
-        above, below = np.flatnonzero(point > bounds[0]), np.flatnonzero(point < bounds[1])
-        # A plain setting, such as no CP, is less often at fault than an unusual one.
-        prior = np.concatenate([np.ones(len(above)), np.full(len(below), 0.3)])
-        if not len(prior):
+        # A fault that most plans have would long have been found.
+        prior = (1 - _within(candidates, point).mean(axis=0)) ** 2
+        prior[len(point) :] *= _UPPER_BOUND
+        if not (bounds := np.flatnonzero(prior)).size:
             continue
-        prior /= prior.sum()
-
-        def within(rows: Array, point: Array = point, sides: tuple = (above, below)) -> Array:
-            high, low = sides
-            return np.hstack([rows[:, high] >= point[high], rows[:, low] <= point[low]]) * 1.0
-
+        prior = prior[bounds] / prior.sum()
         others = np.arange(len(tried)) != index
-        covers = within(tried[others])
+        covers = _within(tried[others], point)[:, bounds]
         # The diagonal holds single bounds, and the rest pairs of them.
-        kinds = (
-            np.diag(prior) * _PRIOR["one bound"] + np.outer(prior, prior) * _PRIOR["two bounds"]
-        )
-        kinds = kinds * np.exp(np.minimum((covers.T * gain[others]) @ covers, 30))
-        kinds /= kinds.sum() + _PRIOR["chance"]
-        inside = within(points)
+        kinds = np.diag(prior) * _BY_ONE_BOUND + np.outer(prior, prior) * _BY_TWO_BOUNDS
+        kinds *= np.exp(np.minimum((covers.T * odds[others]) @ covers, 30))
+        kinds /= kinds.sum() + _BY_CHANCE
+        inside = _within(points, point)[:, bounds]
         chance *= 1 - failed[index] * _FAILS_IF_OF_KIND * ((inside @ kinds) * inside).sum(axis=1)
     return chance
+
+
+def _within(rows: Array, point: Array) -> Array:
+    """Whether each setting is at least the point's, then whether it is at most that."""
+    return np.hstack([rows >= point, rows <= point]).astype(float)

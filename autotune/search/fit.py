@@ -27,6 +27,7 @@ _ENGINE = 0.03  # the rollout engine's own needs, as a share of the device
 _ONE_PLAN = 0.03  # one plan's peak, beyond all that
 _PEAK_ERROR = {True: 0.04, False: 0.15}  # of a peak, by whether the trainer itself would use it
 _SURPRISE = 0.01  # the chance of an outcome that memory does not explain
+_LEAN, _LEAN_STATE = 0.15, 0.7  # so many trainers keep 16-bit gradients, and so need less
 _FAR_OFF = 0.08  # the share of worlds in which the model is off by four times as much
 
 
@@ -118,6 +119,7 @@ def _prior_worlds(seed: int) -> _Worlds:
     spreads = np.array([_STATE, _ACTIVATIONS, _LOGITS, _LIMIT, _ENGINE])[:, None, None]
     logs = spreads * rng.standard_normal((5, _DRAWS, 1))
     logs *= np.where(rng.random((5, _DRAWS, 1)) < _FAR_OFF, 4, 1)
+    logs[0] += np.log(_LEAN_STATE) * (rng.random((_DRAWS, 1)) < _LEAN)
     return _Worlds(*np.exp(logs[:4]), engine=logs[4])
 
 

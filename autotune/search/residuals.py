@@ -1,6 +1,7 @@
 """How the time model's errors, in log seconds, hang together between plans and between studies."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +11,21 @@ from autotune.search.batch import Component
 from autotune.search.timings import Series
 
 # Standard deviations of an error that...
-_LEVEL = 0.3  # all plans share
+_LEVEL = 0.25  # all plans share
 _SETTING = 0.04  # goes with one setting
 _NEARBY = 0.04  # goes with a mix of settings
-_PLAN = 0.015  # belongs to one plan alone
 _NOISE = 0.01  # belongs to one run
 
+# Values with their chances, which the timings then revise: a factor on errors that go with
+# settings, and the error of one plan alone, which is large on an erratic cluster.
+_ROUGHNESS = {0.6: 0.3, 1.0: 0.4, 2.0: 0.2, 4.0: 0.1}
+_SCATTER = {0.015: 0.6, 0.05: 0.25, 0.15: 0.1, 0.45: 0.05}
+
 # Training is well understood; how weights move between engines is up to each trainer.
-_SCALE: dict[Component, float] = {"update": 1, "log_probs": 1.2, "rollout": 1.5, "reshard": 4}
+_SCALE: dict[Component, float] = {"log_probs": 1.2, "rollout": 1.5, "reshard": 4}
 _PROBE_IN_UPDATE = 0.5  # a probe shows some of the update's errors, and as many of its own
 _BETWEEN_STUDIES = 0.6  # the correlation of errors
-_ROUGHNESS = {0.6: 0.25, 1.0: 0.4, 2.0: 0.25, 4.0: 0.1}  # factors on all the above, and chances
-_WILD_CHANCE = 0.1
+_WILD_CHANCE = 0.05
 _WILD_SLOWDOWN = 0.7  # the mean, in log seconds
 _IGNORED = 1e3  # the variance that silences a timing
 
@@ -40,36 +44,26 @@ class Residuals:
         timings = [(one, timing) for one in series for timing in one.timings]
         self._studies = np.array([one.study for one, _ in timings], dtype=int)
         self._members = _members(series, shares)
-        self._roughness = 1.0
-        self.covariance = np.zeros((len(timings), len(timings)))
-        if not timings:
-            return
 
-        rough = np.eye(len(timings)) * _NOISE**2
-        level = np.zeros_like(rough)
+        # The level, the errors that go with settings, and those of single plans.
+        parts = np.zeros((3, len(timings), len(timings)))
         for component, (rows, weights, points) in self._members.items():
             same = self._studies[rows, None] == self._studies[rows]
             scale = np.outer(weights, weights) * np.where(same, 1, _BETWEEN_STUDIES)
-            rough[np.ix_(rows, rows)] += scale * _kernel(component, points, points)
-            level[np.ix_(rows, rows)] += scale * _LEVEL**2
-        noise = np.diag([timing.noise**2 for _, timing in timings])
+            parts[np.ix_(range(3), rows, rows)] += scale * _kernels(component, points, points)
+        noise = np.diag([timing.noise**2 + _NOISE**2 for _, timing in timings])
         mean = missed.mean(axis=0)
-        known = (missed - mean).T @ (missed - mean) / len(missed) + level + noise
+        known = (missed - mean).T @ (missed - mean) / len(missed) + noise
 
-        fits = {
-            factor: _with_wild_timings(mean, known + factor**2 * rough) for factor in _ROUGHNESS
-        }
-        evidence = np.array([np.log(_ROUGHNESS[factor]) + fit[1] for factor, fit in fits.items()])
-        chances = np.exp(evidence - evidence.max())
-        self._roughness = float(np.exp(np.average(np.log(list(fits)), weights=chances)))
-        rough *= self._roughness**2
-        silenced = self._distrusted(mean, known + rough, trust) * _IGNORED
-        wild, _ = _with_wild_timings(mean, known + rough + np.diag(silenced))
-        self.covariance = level + noise + rough + np.diag(wild + silenced)
+        self._variances = _likely_variances(mean, known, parts)
+        errors = np.tensordot(self._variances, parts, 1)
+        silenced = np.diag(self._distrusted(mean, known + errors, trust) * _IGNORED)
+        wild, _ = _with_wild_timings(mean, known + errors + silenced)
+        self.covariance: Array = errors + noise + silenced + np.diag(wild)
 
     def among(self, component: Component, points: Array) -> Array:
         """The covariance between plans of the study under way."""
-        return _LEVEL**2 + self._roughness**2 * _kernel(component, points, points)
+        return np.tensordot(self._variances, _kernels(component, points, points), 1)
 
     def with_timings(self, component: Component, points: Array) -> Array:
         """The covariance of such plans, in rows, with every timing."""
@@ -77,8 +71,8 @@ class Residuals:
         if component in self._members:
             rows, weights, seen = self._members[component]
             scale = weights * np.where(self._studies[rows] == 0, 1, _BETWEEN_STUDIES)
-            kernel = _LEVEL**2 + self._roughness**2 * _kernel(component, points, seen)
-            shared[:, rows] = scale * kernel
+            kernels = _kernels(component, points, seen)
+            shared[:, rows] = scale * np.tensordot(self._variances, kernels, 1)
         return shared
 
     def _distrusted(
@@ -96,6 +90,18 @@ class Residuals:
             if evidence(0, study) - evidence(study) - evidence(0) < np.log((1 - chance) / chance)
         ]
         return np.isin(self._studies, poor)
+
+
+def _likely_variances(missed: Array, known: Array, parts: Array) -> Array:
+    """Factors on the three parts of the errors' covariance."""
+    options = list(product(_ROUGHNESS, _SCATTER))
+    variances = np.array([(1, roughness**2, scatter**2) for roughness, scatter in options])
+    evidence = np.array(
+        [_with_wild_timings(missed, known + np.tensordot(one, parts, 1))[1] for one in variances]
+    )
+    priors = [_ROUGHNESS[roughness] * _SCATTER[scatter] for roughness, scatter in options]
+    chances = np.exp(evidence - evidence.max()) * priors
+    return np.asarray(np.exp(np.average(np.log(variances), axis=0, weights=chances)))
 
 
 def _members(
@@ -120,18 +126,19 @@ def _members(
     }
 
 
-def _kernel(component: Component, left: Array, right: Array) -> Array:
-    by_setting, nearby = np.zeros((len(left), len(right))), np.ones((len(left), len(right)))
-    for mine, theirs in zip(left.T, right.T, strict=True):
-        if mine.min() == mine.max() == theirs.min() == theirs.max():
-            by_setting += 1
-            continue
+def _kernels(component: Component, left: Array, right: Array) -> Array:
+    """The three parts of the covariance between two lists of points."""
+    both = np.vstack([left, right])
+    varying = both.min(axis=0) < both.max(axis=0)
+    by_setting = np.full((len(left), len(right)), float(np.count_nonzero(~varying)))
+    nearby = np.ones_like(by_setting)
+    for mine, theirs in zip(left.T[varying], right.T[varying], strict=True):
         values, positions = np.unique(mine, return_inverse=True)
         likeness = np.exp(-0.5 * (values[:, None] - theirs) ** 2)[positions]
         by_setting += likeness
         nearby *= likeness
-    kernel = _SETTING**2 * by_setting + _NEARBY**2 * nearby + _PLAN**2 * (nearby == 1)
-    return kernel * _SCALE.get(component, 1) ** 2
+    smooth = (_SETTING**2 * by_setting + _NEARBY**2 * nearby) * _SCALE.get(component, 1) ** 2
+    return np.array([np.full_like(smooth, _LEVEL**2), smooth, nearby == 1])
 
 
 def _with_wild_timings(missed: Array, covariance: Array) -> tuple[Array, float]:
@@ -144,9 +151,7 @@ def _with_wild_timings(missed: Array, covariance: Array) -> tuple[Array, float]:
     for _ in missed:
         variance = 1 / np.diag(precision)
         excess = precision @ missed * variance
-        usual = np.log(1 - _WILD_CHANCE) - 0.5 * (
-            excess**2 / variance + np.log(2 * np.pi * variance)
-        )
+        usual = -0.5 * (excess**2 / variance + np.log(2 * np.pi * variance))
         # A run that is too fast is rarer by far: it takes a faulty clock or log.
         chance = np.where(excess > 0, _WILD_CHANCE, _WILD_CHANCE / 100)
         wild = np.log(chance / _WILD_SLOWDOWN) - np.abs(excess) / _WILD_SLOWDOWN
@@ -158,6 +163,5 @@ def _with_wild_timings(missed: Array, covariance: Array) -> tuple[Array, float]:
         penalty += np.log(chance[worst])
         column = precision[:, worst].copy()
         precision -= np.outer(column, column) / (1 / extra[worst] + column[worst])
-    return extra, 0.5 * float(
-        np.linalg.slogdet(precision)[1] - missed @ precision @ missed
-    ) + penalty
+    fit = float(np.linalg.slogdet(precision)[1] - missed @ precision @ missed)
+    return extra, fit / 2 + penalty

@@ -1,0 +1,96 @@
+from dataclasses import replace
+from datetime import datetime
+
+import optuna
+import pytest
+from optuna.trial import TrialState
+
+from autotune.core.measurement import Measurement
+from autotune.core.study import Winner
+from autotune.search.optuna_study import TrialLog, mirror
+from autotune.search.sampler import PlanSampler, parameters
+from autotune.search.search import Search
+from support.simulated import Cluster, every_plan, small_space
+
+SPACE = small_space()
+PLANS = every_plan(SPACE)
+
+
+@pytest.fixture
+def search():
+    return Search(SPACE.problem, SPACE)
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/optuna.db"
+
+
+def test_the_sampler_asks_for_the_searchs_plans_under_their_real_names(search):
+    cluster, log = Cluster(SPACE.problem), TrialLog(None, "study", search)
+    for _ in range(3):
+        plan = log.ask()
+        assert plan == search.propose()
+        log.tell(cluster.run(plan))
+        search.observe(cluster.trials[-1])
+    assert isinstance(log.study.sampler, PlanSampler)
+    for theirs, ours in zip(log.study.trials, cluster.trials, strict=True):
+        assert theirs.params == parameters(ours.request.plan)
+        assert theirs.value == ours.measurement.tokens_per_second
+    assert log.study.trials[0].params["train.tp"] == cluster.trials[0].request.plan.train.tp
+
+
+def test_a_given_plan_runs_even_outside_the_space(search):
+    log, plan = TrialLog(None, "study", search), PLANS[0].with_settings({"train.micro_batch": 3})
+    assert log.ask(plan) == plan
+    assert log.study.trials[0].params["train.micro_batch"] == 3
+
+
+@pytest.mark.parametrize(
+    ("status", "state"),
+    [("oom", TrialState.PRUNED), ("stopped", TrialState.PRUNED), ("node_lost", TrialState.FAIL)],
+)
+def test_failures_keep_their_reason_and_have_no_value(search, status, state):
+    cluster = Cluster(SPACE.problem, failure=lambda plan: Measurement(status, reason="why"))
+    log = TrialLog(None, "study", search)
+    log.tell(cluster.run(log.ask()))
+    (trial,) = log.study.trials
+    assert (trial.state, trial.value, trial.user_attrs["reason"]) == (state, None, "why")
+
+
+def test_resuming_drops_the_trial_that_a_kill_left_running(search, url):
+    cluster, killed = Cluster(SPACE.problem), TrialLog(url, "study", search)
+    killed.tell(cluster.run(PLANS[0]))
+    cluster.run(PLANS[1])
+    killed.ask(PLANS[2])
+
+    resumed = TrialLog(url, "study", search)
+    resumed.sync(cluster.trials)
+    resumed.tell(cluster.run(resumed.ask()))
+    assert [trial.state for trial in resumed.study.trials] == [TrialState.COMPLETE] * 3
+    assert resumed.study.trials[1].params == parameters(PLANS[1])
+
+
+def test_the_best_trial_is_the_winners_though_another_ran_faster_once(url):
+    cluster = Cluster(SPACE.problem)
+    cluster.run(PLANS[0], slowdown=2)
+    cluster.run(PLANS[1], slowdown=0.2)
+    won = cluster.run(PLANS[2], purpose="confirm")
+    winner = Winner(PLANS[2], (), (2,), (0,), won.measurement.tokens_per_second, None)
+    study = cluster.study()
+    mirror(url, study)
+    assert optuna.load_study(study_name="study", storage=url).best_trial.number == 1
+
+    mirror(url, replace(study, finished=datetime(2026, 1, 2), winners=(winner,)))
+    mirrored = optuna.load_study(study_name="study", storage=url)
+    assert mirrored.best_trial.number == 2
+    assert mirrored.trials[1].user_attrs["reason"] == "not confirmed as the winner"
+
+
+def test_mirroring_leaves_a_running_study_alone(search):
+    storage, cluster = optuna.storages.InMemoryStorage(), Cluster(SPACE.problem)
+    log = TrialLog(storage, "study", search)
+    plan = log.ask()
+    mirror(storage, cluster.study())
+    log.tell(cluster.run(plan))
+    assert log.study.best_trial.number == 0
