@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch.utils._device import _device_constructors
 
 from autotune.core.topology import DeviceKind
 
@@ -33,9 +34,9 @@ def _adapt_once(kind: DeviceKind) -> None:
     if kind == "npu":
         import_module("torch_npu.contrib.transfer_to_npu")
 
+    warnings.filterwarnings("ignore", module="megatron")  # mostly of optional packages' absence
     # A few helpers are decorated with torch.compile on import, and would compile for each shape.
-    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about Transformer Engine and apex, which are optional
+    with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         import_module("megatron.core.models.gpt.gpt_layer_specs")
         optimizer: Any = import_module("megatron.core.optimizer.distrib_optimizer")
         moe: Any = import_module("megatron.core.transformer.moe.moe_utils")
@@ -52,6 +53,7 @@ def _adapt_once(kind: DeviceKind) -> None:
         _report_cuda_types()
     if kind == "cpu":
         _adapt_dispatcher_to_gloo(dispatcher)
+        _device_constructors()  # caches the originals, which `with torch.device` looks for
         torch.tensor, torch.zeros = _on_cpu(torch.tensor), _on_cpu(torch.zeros)
 
 
