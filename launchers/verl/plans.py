@@ -77,6 +77,10 @@ class PlanKeys:
         budget_per_cap = layout.cp if keys.flag(names.UPDATE.dynamic) else 0
         # A plan has one size for both log-prob passes. The smaller is safe for each.
         forward_sizes = [keys.integer(one.micro_batch, 0) for one in self.forward_passes]
+        forward_caps = [
+            self.token_cap(one) for one in self.forward_passes if keys.flag(one.dynamic)
+        ]
+        forward_cap = min(forward_caps, default=self.token_cap(names.OLD_LOG_PROBS))
         recompute, recompute_layers = self._read_recompute(layout)
         offloads_params = actor.flag("param_offload")
         return TrainPlan(
@@ -87,7 +91,7 @@ class PlanKeys:
             micro_batch=keys.integer(names.UPDATE.micro_batch, 1),
             forward_micro_batch=min(filter(None, forward_sizes), default=1),
             token_budget=self.token_cap(names.UPDATE) * budget_per_cap,
-            forward_token_budget=min(map(self.token_cap, self.forward_passes)) * budget_per_cap,
+            forward_token_budget=forward_cap * budget_per_cap,
             recompute=recompute,
             recompute_layers=recompute_layers,
             zero_stage=int(actor.flag("use_distributed_optimizer", True)),

@@ -97,6 +97,8 @@ class VerlRules:
         return _cap_objection(problem, train.token_budget, train.cp, [UPDATE.token_cap])
 
     def forward_token_cap(self, problem: Problem, train: TrainPlan) -> str | None:
+        if not (problem.job.workload.old_log_probs or problem.job.workload.reference):
+            return None
         keys = [batching.token_cap for batching in self.config.forward_passes]
         return _cap_objection(problem, train.forward_token_budget, train.cp, keys)
 
@@ -202,6 +204,10 @@ class VerlRules:
         own_samples = problem.job.workload.samples // max(1, train.dp)
         for one in (UPDATE, *self.config.forward_passes):
             if keys.flag(one.dynamic, dynamic):
+                # The reference alone may batch by tokens, and then no plan holds its cap.
+                budget = 0 if dynamic else self.config.token_cap(one) * train.cp
+                if objection := _cap_objection(problem, budget, train.cp, [one.token_cap]):
+                    return objection
                 continue
             if keys.get(one.deprecated_micro_batch) is not None:
                 return f"{one.deprecated_micro_batch} is deprecated; set only {one.micro_batch}"

@@ -33,10 +33,8 @@ class TrainingWorker(Worker):
         super().__init__()
         self.config = config
         self.megatron = omega_conf_to_dataclass(config.actor).megatron
-        replica = self.megatron.tensor_model_parallel_size * self.megatron.context_parallel_size
-        replicas = self.world_size // replica // self.megatron.pipeline_model_parallel_size
-        reports = self.rank % replica == 0 and self.rank >= self.world_size - replica * replicas
-        self._register_dispatch_collect_info("actor", self.rank // replica % replicas, reports)
+        # With no model to split, each rank takes its own share of the batch.
+        self._register_dispatch_collect_info("actor", self.rank, True)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self):

@@ -17,6 +17,7 @@ from support.verl_jobs import (
 )
 
 DYNAMIC = f"{ACTOR}.use_dynamic_bsz=true"
+LOW_REFERENCE_CAP = f"{REFERENCE}.log_prob_max_token_len_per_gpu=100"
 LONG = ["data.max_prompt_length=8192", "data.max_response_length=32768", DYNAMIC]
 MOE = "Qwen3-30B-A3B-Base"
 LARGE = [
@@ -52,7 +53,8 @@ def test_a_low_token_cap_is_refused_with_the_smallest_that_works(tmp_path, cp, s
     ("overrides", "message"),
     [
         ([f"{REFERENCE}.megatron.tensor_model_parallel_size=4"], "the reference has tp=4"),
-        ([DYNAMIC, f"{REFERENCE}.log_prob_max_token_len_per_gpu=100"], "cap of 100"),
+        ([DYNAMIC, LOW_REFERENCE_CAP], "cap of 100"),
+        ([f"{REFERENCE}.log_prob_use_dynamic_bsz=true", LOW_REFERENCE_CAP], "cap of 100"),
         ([f"{ROLLOUT}.log_prob_use_dynamic_bsz=true"], "make them equal"),
         ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=null"], "is not set"),
         ([f"{ACTOR}.ppo_micro_batch_size=8"], "deprecated"),
@@ -82,6 +84,7 @@ def test_what_verl_would_refuse_is_refused(tmp_path, overrides, message):
         [f"{ACTOR}.use_kl_loss=false", f"{REFERENCE}.megatron.tensor_model_parallel_size=4"],
         [f"+{ROLLOUT}.enable_chunked_prefill=false"],
         ["data.train_batch_size=72"],
+        [DYNAMIC, f"{REFERENCE}.log_prob_use_dynamic_bsz=false", LOW_REFERENCE_CAP],
         [f"{PP}=4", f"+{TRANSFORMER}.pipeline_model_parallel_layout='Et*8|t*9|t*10|t*9L'"],
     ],
 )
