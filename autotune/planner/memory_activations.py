@@ -109,7 +109,7 @@ def experts_saved(model: ModelShape, kernels: Kernels, split: Split) -> Floats:
 
 def routed_tokens(model: ModelShape, split: Split) -> Floats:
     topk = model.experts.topk if model.experts else 0
-    return topk * np.where(split.expert_shards > 1, EXPERT_IMBALANCE, 1.0) / split.sp
+    return np.asarray(topk * np.where(split.expert_shards > 1, EXPERT_IMBALANCE, 1.0) / split.sp)
 
 
 def layer_passing(model: ModelShape, split: Split, inner_copies: int) -> Floats:
