@@ -157,12 +157,12 @@ def _print_trials(study: "Study") -> None:
     racks = any(len(set(trial.request.plan.placement.racks)) > 1 for trial in study.trials)
     say()
     print_table(
-        [">#", "training", "rollout", *(["racks"] if racks else []), "role"],
+        [">#", "training", "rollout", *(["racks"] if racks else []), "status"],
         (
             [
                 *(str(trial.number), describe_train(plan.train), describe_rollout(plan.rollout)),
                 *([describe_placement(plan.placement)] if racks else []),
-                role(study, trial),
+                ", ".join(filter(None, [trial.measurement.status, role(study, trial)])),
             ]
             for trial in study.trials
             for plan in [trial.request.plan]
@@ -174,9 +174,9 @@ def _print_trials(study: "Study") -> None:
     columns |= {">GiB": "peak_gib", ">(GiB)": "predicted_peak_gib"}
     say()
     print_table(
-        [">#", "status", *columns],
+        [">#", *columns],
         (
-            [str(row["number"]), row["status"], *(figure(row[key]) for key in columns.values())]
+            [str(row["number"]), *(figure(row[key]) for key in columns.values())]
             for row in trial_rows(study)
         ),
     )

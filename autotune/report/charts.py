@@ -33,6 +33,12 @@ def figures(study: Study) -> dict[str, Figure]:
     }
 
 
+def shows_capacity(study: Study) -> bool:
+    """Not where it would flatten every bar."""
+    highest = max((peak_gib(trial) or 0.0 for trial in study.trials), default=0.0)
+    return not 0 < highest < study.subject.topology.capacity_gib / 10
+
+
 def _phases(study: Study) -> Figure:
     trials = [t for t in study.trials if t.request.purpose != "longest"]
     traces = [
@@ -75,6 +81,7 @@ def _memory(study: Study) -> Figure:
         "type": "scatter",
         "mode": "lines",
         "name": "capacity",
+        "visible": shows_capacity(study) or "legendonly",
         "x": [-0.5, len(study.trials) - 0.5],
         "y": [study.subject.topology.capacity_gib] * 2,
         "line": {"color": _FAILED, "dash": "dash", "width": 1.5},

@@ -4,11 +4,12 @@ import csv
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from autotune.cache.fingerprint import facts, fingerprint
 from autotune.cache.records import describe_cluster, plain
-from autotune.core.measurement import PHASES, Measurement, Prediction
+from autotune.core.measurement import PHASES, Prediction
 from autotune.core.overrides import plan_document
 from autotune.core.plan import Plan
 from autotune.core.study import Study, Trial, Winner
@@ -52,11 +53,14 @@ def plan_settings(plan: Plan) -> Document:
     return {**plan.settings(), "placement.racks": describe_placement(plan.placement)}
 
 
-def pooled(study: Study, numbers: Sequence[int]) -> Measurement:
-    """The counted steps of several trials as one measurement. The longest run is not timing."""
-    trials = [study.trials[number] for number in numbers]
-    steps = [s for t in trials if t.request.purpose != "longest" for s in t.measurement.steps]
-    return Measurement("ok", tuple(steps))
+def mean_seconds(study: Study, numbers: Sequence[int]) -> dict[str, float]:
+    """Of each phase and of the `step`, over these trials. Geometric, like the winner's speed."""
+    found = [study.trials[number].measurement for number in numbers]
+    seen = {str(phase): [m.phase_seconds.get(phase) for m in found] for phase in PHASES}
+    seen["step"] = [m.step_seconds for m in found]
+    return {
+        name: geometric_mean(filter(None, times)) for name, times in seen.items() if any(times)
+    }
 
 
 def peak_gib(trial: Trial) -> float | None:
@@ -100,7 +104,9 @@ def figure(value: float | None) -> str:
     """About three digits, from a toy model's megabytes to a cluster's tokens."""
     if value is None:
         return "-"
-    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+    if abs(value) >= 999.5:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if abs(value) >= 0.1 else f"{value:.2g}"
 
 
 def trial_rows(study: Study) -> list[Document]:
@@ -151,7 +157,7 @@ def _cell(value: Any) -> Any:
 
 def _summary(study: Study) -> Document:
     winner = study.winner
-    timing = pooled(study, winner.trials if winner else ())
+    seconds = mean_seconds(study, winner.trials if winner else ())
     return {
         "study": study.name,
         "model": study.subject.model_name,
@@ -167,7 +173,8 @@ def _summary(study: Study) -> Document:
         "tokens_per_second": winner and winner.tokens_per_second,
         "baseline_tokens_per_second": winner and winner.baseline_tokens_per_second,
         "gain": winner and winner.gain,
-        "phase_seconds": timing.phase_seconds,
+        "step_seconds": seconds.pop("step", None),
+        "phase_seconds": seconds,
     }
 
 
