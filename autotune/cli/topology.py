@@ -51,7 +51,7 @@ def _find(arguments: list[str] | None, device: Kind | None, cluster: Path | None
     from autotune.core.settings import Settings
     from autotune.launchers.discovery import find_topology
 
-    settings, devices = Settings(), None
+    settings, devices = Settings.model_validate({}), None
     if arguments:
         from autotune.launchers.session import open_session
 

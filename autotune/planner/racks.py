@@ -123,8 +123,8 @@ def _units(train: TrainPlan, devices_per_node: int, count: int) -> Iterator[list
     stage_ranks = train.tp * train.cp * train.dp
     context_ranks = train.tp * train.cp
     expert_ranks = train.etp * train.expert_shards
-    blocks = (1, train.tp, context_ranks, lcm(train.tp, expert_ranks))
-    blocks += (lcm(context_ranks, expert_ranks), stage_ranks)
+    blocks = [1, train.tp, context_ranks, lcm(train.tp, expert_ranks)]
+    blocks += [lcm(context_ranks, expert_ranks), stage_ranks]
     widths = sorted({lcm(block, devices_per_node) // devices_per_node for block in blocks})
 
     for width in widths:

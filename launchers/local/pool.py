@@ -48,9 +48,9 @@ class Worker:
         ours.setblocking(True)
         self.connection = Connection(ours.detach())
         # The guard's input ends when we do, even by SIGKILL. A thread in the worker could not
-        # act while native code held the GIL.
+        # act while native code held the GIL. It is a subshell, as Ray kills an actor's children.
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -KILL -{self._process.pid}"],
+            ["/bin/sh", "-c", f"(read _; kill -KILL -{self._process.pid}); exit"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -45,7 +45,7 @@ class Claims:
                 locking[node.host] = node.id
                 calls[node.id] = actor.lock.remote(self._kind, node.devices)
 
-        results = gather(calls, START_SECONDS)
+        results = gather(calls, {node.id: node for node in nodes}, START_SECONDS)
         for node in nodes:
             result = results.get(node.id, "")
             if isinstance(result, Exception):

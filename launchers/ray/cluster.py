@@ -1,6 +1,7 @@
 """Joining the user's Ray cluster and reading its state. It is never started or changed."""
 
 import socket
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,10 +19,12 @@ from autotune.core.topology import DeviceKind
 from autotune.launchers.local.locks import lock_devices
 from autotune.launchers.ray.address import check_head
 from autotune.launchers.ray.nodes import KINDS, RayNode, usable_nodes
+from autotune.launchers.ray.vacancy import silent
 from autotune.trials.devices import Found, detect
 
 START_SECONDS = 120.0  # for Ray to start an actor or to reserve free devices
 ANSWER_SECONDS = 30.0
+_LOOK_UP_SECONDS = 0.5  # how often a wait checks that its nodes are still there
 
 CLAIMS = "autotune-claims"  # the namespace of Claim actors, each named after its node
 
@@ -74,25 +77,29 @@ def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
-def gather(calls: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    """Each call's result, or the exception that stands for it."""
-    ready, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
-    answered = set(ready)
-    results = {}
-    for key, call in calls.items():
-        try:
-            late = TimeoutError(f"no answer within {seconds:.0f} s")
-            results[key] = ray.get(call) if call in answered else late
-        except RayError as error:
-            results[key] = error
-    return results
+def gather(
+    calls: Mapping[str, Any], nodes: Mapping[str, RayNode], seconds: float
+) -> dict[str, Any]:
+    """For each node, its call's result, or the exception that stands for it."""
+    deadline = time.monotonic() + seconds
+    results: dict[str, Any] = {}
+    while waiting := {call: node for node, call in calls.items() if node not in results}:
+        ready, late = ray.wait(list(waiting), num_returns=len(waiting), timeout=_LOOK_UP_SECONDS)
+        for call in ready:
+            try:
+                results[waiting[call]] = ray.get(call)
+            except RayError as error:
+                results[waiting[call]] = error
+        pending = [nodes[waiting[call]] for call in late]
+        for node in pending if time.monotonic() > deadline else silent(pending):
+            results[node.id] = TimeoutError(f"{node.name} does not answer")
+    return {node: results[node] for node in calls}
 
 
 def read_nodes() -> list[RayNode]:
     free = available_resources_per_node()
-    holders = _holders()
-    return [
-        RayNode(
+    nodes = {
+        node["NodeID"]: RayNode(
             id=node["NodeID"],
             host=node["NodeManagerHostname"],
             address=node["NodeManagerAddress"],
@@ -101,10 +108,11 @@ def read_nodes() -> list[RayNode]:
             total=node["Resources"],
             free=free.get(node["NodeID"], {}),
             labels=node["Labels"],
-            holder=holders.get(node["NodeID"], ""),
         )
         for node in ray.nodes()
-    ]
+    }
+    holders = _holders(nodes)
+    return [replace(node, holder=holders.get(node.id, "")) for node in nodes.values()]
 
 
 def ask_nodes(nodes: Sequence[RayNode], settings: Settings) -> list[RayNode]:
@@ -122,7 +130,7 @@ def ask_nodes(nodes: Sequence[RayNode], settings: Settings) -> list[RayNode]:
     }
     look_here = cache(_look)
     reports = {node: look_here(kind) for node, kind in kinds.items() if node not in calls}
-    reports |= gather(calls, ANSWER_SECONDS)
+    reports |= gather(calls, {node.id: node for node in usable}, ANSWER_SECONDS)
     return [
         replace(node, found=report[0], ram_gib=report[1])
         if isinstance(report := reports.get(node.id), tuple)
@@ -139,12 +147,12 @@ def _look(kind: DeviceKind) -> tuple[Found | None, float]:
         return None, ram_gib
 
 
-def _holders() -> dict[str, str]:
-    calls = {}
+def _holders(nodes: Mapping[str, RayNode]) -> dict[str, str]:
+    calls: dict[str, Any] = {}
     actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
     for actor in actors:
-        if actor["namespace"] == CLAIMS:
+        if actor["namespace"] == CLAIMS and actor["name"] in nodes:
             with suppress(ValueError):  # it has just ended
                 calls[actor["name"]] = ray.get_actor(actor["name"], CLAIMS).holder.remote()
-    holders = gather(calls, 5.0)
+    holders = gather(calls, nodes, 5.0)
     return {node: holder for node, holder in holders.items() if isinstance(holder, str)}

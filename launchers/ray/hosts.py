@@ -129,11 +129,12 @@ class Hosts:
         for node in nodes:
             self._lost[node] = RankError("node_lost", f"node {self._nodes[node].name} was lost")
 
-    def is_reserved_on(self, node: RayNode) -> bool:
-        """Ray lists a group's share of a node as resources that end in the group's id."""
-        if not self._group or not node.alive or node.id in self._lost:
+    def still_held_on(self, node: RayNode) -> bool:
+        """Whether the node shows less free than it did before we came."""
+        if node.id not in self.bundles or not node.alive or node.id in self._lost:
             return False
-        return any(name.endswith(self._group.id.hex()) for name in [*node.total, *node.free])
+        before = self._nodes[node.id].free
+        return any(node.free.get(name, 0) < before.get(name, 0) for name in self.bundles[node.id])
 
     def close(self) -> None:
         try:
@@ -164,7 +165,7 @@ class Hosts:
             for node, values in arguments.items()
             if node not in self._lost
         }
-        results = gather(calls, seconds)
+        results = gather(calls, self._nodes, seconds)
         for node, result in results.items():
             if isinstance(result, Exception):
                 self._lost[node] = node_failure(self._nodes[node], result)

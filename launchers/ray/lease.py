@@ -106,7 +106,7 @@ class Lease:
             node: run.options(scheduling_strategy=cluster.on_node(node)).remote(*arguments)
             for node in nodes
         }
-        replies = cluster.gather(calls, deadline_seconds + cluster.START_SECONDS)
+        replies = cluster.gather(calls, self._nodes, deadline_seconds + cluster.START_SECONDS)
         for node, reply in replies.items():
             if isinstance(reply, RankError):
                 reason = f"on {self._nodes[node].name}: {reply.reason}"
@@ -124,7 +124,7 @@ class Lease:
         hosts.close()
         deadline = time.monotonic() + _SETTLE_SECONDS
         while time.monotonic() < deadline and any(
-            hosts.is_reserved_on(node) for node in cluster.read_nodes()
+            hosts.still_held_on(node) for node in cluster.read_nodes()
         ):
             time.sleep(_SETTLE_POLL_SECONDS)
 

@@ -108,8 +108,10 @@ def build_topology(nodes: Sequence[RayNode], settings: Settings) -> Topology:
     for node in usable:
         node = replace(node, found=node.found or reports.get((node.resource, node.declared_name)))
         device = _device(node, node.devices, settings)
-        key = (node.declared_name, 0) if device.kind == "cpu" else (device.name, device.memory_gib)
-        kinds.setdefault((node.resource, *key), []).append(node)
+        key = (node.resource, device.name, device.memory_gib)
+        if device.kind == "cpu":
+            key = (node.resource, node.declared_name, 0)
+        kinds.setdefault(key, []).append(node)
     options = [
         ([node for node in kinds[key] if node.devices >= count], count)
         for key in sorted(kinds)

@@ -131,7 +131,7 @@ def test_four_nodes_go_two_and_two_in_each_order(launcher, check_clean):
         assert measure_links(launcher, 4).links.keys() == {"rack", "cross_rack"}
         launcher.release()
         assert ray.available_resources()["NPU"] == 8
-    assert orders == ["caca", "ccaa"]
+    assert orders == ["acac", "aacc"]
     assert len(used) == 4
     check_clean()
 

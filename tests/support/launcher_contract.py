@@ -16,7 +16,7 @@ from autotune.core.launcher import RankError
 from autotune.core.plan import Placement
 from support import tasks
 
-PATIENCE = 180
+PATIENCE = 120
 
 # A script with no __main__ guard, as training scripts often are.
 TUNER = """
