@@ -192,9 +192,10 @@ def rollout_ranks_divide_experts(
 ) -> str | None:
     experts = problem.job.model.experts
     if experts and experts.count % plan.engine_ranks:
+        sizes = divisors_of(gcd(experts.count, problem.job.devices))
         return (
             f"rollout tp={plan.tp} x ep={plan.ep} = {plan.engine_ranks} ranks do not divide "
-            f"{experts.count} experts; make it {divisors_of(gcd(experts.count, problem.job.devices))}"
+            f"{experts.count} experts; make it {sizes}"
         )
     return None
 

@@ -1,4 +1,4 @@
-"""Upstream's own start-up and resharding checks, loaded from a checkout without its NPU imports."""
+"""Upstream's own start-up and resharding checks, from a checkout, without its NPU imports."""
 
 import ast
 import sys

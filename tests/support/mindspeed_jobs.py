@@ -85,6 +85,7 @@ def job_values(folder, devices):
             "actor_resource": {"num_npus": devices},
             "num_cpus_for_placement_group": 1,
             "zmq_communication": False,
+            "verifier_function": ["format"],
             "runtime_env_path": str(folder / "runtime_env.yaml"),
         },
         "generate_config": {

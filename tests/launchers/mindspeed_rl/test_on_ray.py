@@ -42,8 +42,6 @@ def cluster():
 @pytest.fixture(params=["stand-in", pytest.param("upstream", marks=needs_upstream)])
 def site(request, cluster, tmp_path, monkeypatch):
     real = request.param == "upstream"
-    for module in ("tensordict", "codetiming") if real else ():
-        pytest.importorskip(module)
     for name, value in cluster.env.items():
         monkeypatch.setenv(name, value)
     checkout = make_checkout(tmp_path / "checkout", real)

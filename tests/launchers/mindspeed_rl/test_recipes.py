@@ -73,7 +73,7 @@ def test_the_lifted_checks_do_refuse(tmp_path, upstream):
     upstream.nodes = 2
     for key, value, error in [
         ("actor_config.pipeline_model_parallel_size", 2, "actor_update_dispatch_size"),
-        ("actor_config.expert_model_parallel_size", 2, "expert size"),
+        ("actor_config.expert_model_parallel_size", 2, "enable moe_tp_extend_ep"),
         ("actor_config.ckpt_format", "torch", "is missing"),
     ]:
         with pytest.raises(ValueError, match=error):

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -15,20 +17,51 @@ from autotune.launchers.mindspeed_rl.imports import after_import
 ARGS = SimpleNamespace()
 GROUPS = {}
 
+torch.npu = toy.Device()
+torch.Tensor.cuda = lambda tensor: tensor
+torch.cuda.current_device = lambda: "cpu"
+torch.cuda.is_available = lambda: "RANK" in os.environ
 
-def prepare():
-    from transformers import AutoConfig, AutoTokenizer, DataCollatorForSeq2Seq  # noqa: F401
 
-    torch.npu = toy.Device()
-    torch.Tensor.cuda = lambda tensor: tensor
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.is_available = lambda: "RANK" in os.environ
+def stay_on_loopback(module):
+    """Upstream finds its own address by aiming a socket at a public host."""
+    module.get_current_node_ip = lambda: "127.0.0.1"
 
-    def stay_on_loopback(module):
-        """Upstream finds its address by aiming a socket at a public host."""
-        module.get_current_node_ip = lambda: "127.0.0.1"
 
-    after_import("mindspeed_rl.utils.utils", stay_on_loopback)
+after_import("mindspeed_rl.utils.utils", stay_on_loopback)
+
+
+class Tokenizer:
+    eos_token, eos_token_id, pad_token, pad_token_id = "<eos>", 0, "<pad>", toy.PAD
+
+    @classmethod
+    def from_pretrained(cls, *_, **__):
+        return cls()
+
+    def get_vocab(self):
+        return {}
+
+    def __call__(self, text):
+        return SimpleNamespace(input_ids=[byte % toy.VOCAB for byte in text.encode()])
+
+    def decode(self, tokens, **_):
+        return "a" * len(tokens)
+
+    def batch_decode(self, rows, **_):
+        return [self.decode(row) for row in rows]
+
+
+class TensorDict(dict):
+    @classmethod
+    def from_dict(cls, tensors):
+        return dict(tensors)
+
+
+@contextmanager
+def timer(**_):
+    result, started = SimpleNamespace(), time.monotonic()
+    yield result
+    result.last = time.monotonic() - started
 
 
 def parse_args():
@@ -197,6 +230,10 @@ ADAPTER = "mindspeed_rl.models.rollout.vllm_adapter"
 
 # Any other name in a stood-in module is a mock.
 PARTS = {
+    "codetiming.Timer": timer,
+    "tensordict.TensorDict": TensorDict,
+    "transformers.AutoTokenizer": Tokenizer,
+    "transformers.DataCollatorForSeq2Seq": object,
     "acl.rt": SimpleNamespace(get_device_count=lambda: (1, 0)),
     "megatron.training": SimpleNamespace(arguments=SimpleNamespace(parse_args=parse_args)),
     "megatron.training.get_args": lambda: ARGS,

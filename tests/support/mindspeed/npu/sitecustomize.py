@@ -15,9 +15,10 @@ STOOD_IN = (
     "mindspeed_rl.models.rollout.vllm_adapter",
     "mindspeed_rl.workers.resharding.megatron_off_loader",
     "mindspeed_rl.workers.resharding.vllm_weight_container",
-    # Imported, but not used by a text-only job.
-    "PIL", "av", "datasets", "latex2sympy2", "mathruler", "qwen_vl_utils", "torchvision",
-    "torch.utils.tensorboard", "word2number", "zmq",
+    # Slow to import in every worker, or not installed here.
+    "PIL", "av", "codetiming", "datasets", "mathruler", "qwen_vl_utils", "tensordict",
+    "torch.utils.tensorboard", "torchvision", "transformers", "zmq",
+    "mindspeed_rl.utils.math_eval_toolkit",
 )  # fmt: skip
 
 
@@ -38,10 +39,9 @@ class Finder:
     active = False
 
     def find_spec(self, name, *_):
-        if name == "mindspeed_rl":
-            # Libraries must first see for themselves that the stood-in packages are absent.
-            self.active = False
-            import_module("npu_parts").prepare()
+        if name == "mindspeed_rl" and not self.active:
+            # Torch must first see for itself that the stood-in packages are absent.
+            import_module("npu_parts")
             self.active = True
         wanted = any(name == root or name.startswith(f"{root}.") for root in STOOD_IN)
         return ModuleSpec(name, self, is_package=True) if wanted and self.active else None
