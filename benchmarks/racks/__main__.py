@@ -1,8 +1,8 @@
 """Our rack layouts against every other order of nodes, and the time that choosing takes.
 
-    python benchmarks/racks [--only steps|choosing] [--mbit N] [--json]
+    python benchmarks/racks [--only choosing|one-rack|two-racks] [--mbit N] [--json]
 
-`steps` times real GRPO steps on four Ray nodes in two racks, which a throttled link joins.
+The two jobs time real GRPO steps on four Ray nodes in two racks, which a throttled link joins.
 It needs Linux, `unshare`, `nsenter`, `ip` and `tc`, and either root or user namespaces.
 Its network has no route to any other, and ends with the run.
 """
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=["steps", "choosing"])
+    parser.add_argument("--only", choices=["choosing", *steps.JOBS])
     parser.add_argument("--mbit", type=int, default=100, help="between the racks, each way")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
@@ -31,11 +31,12 @@ def main() -> None:
         os.execvp(network.ISOLATE[0], [*network.ISOLATE, *sys.orig_argv, "--isolated"])
 
     results = {}
-    if options.only != "steps":
+    if options.only in (None, "choosing"):
         results["choosing"] = choosing.measure()
     if options.only != "choosing":
         with network.two_racks(options.mbit):
-            results["steps"] = steps.measure() | {"throttle_mbit": options.mbit}
+            jobs = [steps.measure(job) for job in steps.JOBS if options.only in (None, job)]
+            results["steps"] = {"throttle_mbit": options.mbit, "jobs": jobs}
     if options.json:
         print_json(results)
         return

@@ -28,8 +28,8 @@ CONFIG = [
     "generate_config.infer_tensor_parallel_size=1",
 ]
 JOBS = {
-    "fits one rack": ["rl_config.actor_resource.num_npus=2"],
-    "spans both": [
+    "one-rack": ["rl_config.actor_resource.num_npus=2"],
+    "two-racks": [
         "rl_config.actor_resource.num_npus=4",
         "actor_config.pipeline_model_parallel_size=2",
     ],
@@ -39,12 +39,8 @@ REMATCH_STEPS = 4
 REMATCH_ROUNDS = 3
 
 
-def measure() -> dict[str, Any]:
-    return {"jobs": [{"job": name, **_compare(overrides)} for name, overrides in JOBS.items()]}
-
-
-def _compare(overrides: list[str]) -> dict[str, Any]:
-    session = open_session([*CONFIG, *overrides])
+def measure(name: str) -> dict[str, Any]:
+    session = open_session([*CONFIG, *JOBS[name]])
     job, launcher = session.job, session.launcher
     rack_of = {node.id: node.rack for node in launcher.topology.nodes}
     names = {node: f"{rack}{index}" for index, (node, rack) in enumerate(rack_of.items())}
@@ -83,6 +79,7 @@ def _compare(overrides: list[str]) -> dict[str, Any]:
 
     ours_seconds, rival_seconds = median(rematch[ours]), median(rematch[rival])
     return {
+        "job": name,
         "plan": describe_train(job.configured.train),
         "links_gb_per_second": {tier: link.gb_per_second for tier, link in links.items()},
         "ours": spell(ours),

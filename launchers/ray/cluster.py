@@ -1,5 +1,6 @@
 """Joining the user's Ray cluster and reading its state. It is never started or changed."""
 
+import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,6 +59,7 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address=address, log_to_driver=False, configure_logging=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
@@ -67,6 +69,8 @@ def connected(address: str) -> Iterator[None]:
             f"cannot join the Ray cluster at {address}: {reason.rstrip('.')}. "
             "autotune must run on one of its nodes, with the same Ray and Python versions"
         ) from error
+    with suppress(ValueError, TypeError):  # off the main thread, or not set from Python
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there
     try:
         yield
     finally:

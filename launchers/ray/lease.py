@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _SETTLE_SECONDS = 10.0  # Ray reports freed devices a little late
 _SETTLE_POLL_SECONDS = 0.1
+_CLEAN_UP_SECONDS = 1.5  # for Ray to free what a tuner held that was just killed
 
 
 class Lease:
@@ -45,7 +46,11 @@ class Lease:
     def claim(self, devices: int, signed: str) -> None:
         self._claims = Claims(self._topology.device.kind, signed)
         self._claimed_devices = devices
-        self.bind(Placement(), devices)
+        try:
+            self.bind(Placement(), devices)
+        except PlacementError:
+            time.sleep(_CLEAN_UP_SECONDS)
+            self.bind(Placement(), devices)
 
     def bind(self, placement: Placement, devices: int) -> Placement:
         """Keeps to the nodes that the shape last had, then to those already claimed."""
@@ -57,7 +62,9 @@ class Lease:
         while True:
             nodes = self._settled_nodes()
             try:
-                bound = self._vacancy.bind(nodes, placement, devices, among=held)
+                bound = self._vacancy.bind(
+                    nodes, placement, devices, among={*held, *placement.nodes}
+                )
             except PlacementError:
                 wanted = placement if key[0].racks else Placement()
                 bound = self._vacancy.bind(nodes, wanted, devices, refused=refused)
