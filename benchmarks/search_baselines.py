@@ -20,7 +20,7 @@ def at_random(sweep: Sweep, seed: int) -> Iterator[int]:
 
 
 def tpe(sweep: Sweep, seed: int) -> Iterator[int]:
-    """Stock TPE. A proposal that is invalid or repeated moves to the nearest untried plan, free."""
+    """Stock TPE. An invalid or repeated proposal moves to the nearest untried plan, free."""
     settings = [parameters(run.plan) for run in sweep.runs]
     levels = {name: sorted({one[name] for one in settings}) for name in settings[0]}
     levels = {name: values for name, values in levels.items() if len(values) > 1}
@@ -47,7 +47,7 @@ def tpe(sweep: Sweep, seed: int) -> Iterator[int]:
 def pruned_grid(sweep: Sweep, seed: int, memory_model: bool = False) -> Iterator[int]:
     """Paddle's and FlagScale's order for speed. What they would skip comes last.
 
-    A plan that ran rules out its twins that save more memory, and an overflow those that save less.
+    A plan that ran rules out twins that save more memory; an overflow, those that save less.
     """
     plans = [run.plan for run in sweep.runs]
 

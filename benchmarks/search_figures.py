@@ -51,7 +51,7 @@ def compare(
     console = Console(width=170)
     console.print(_by_workload(sweeps, speeds, spent, found), _summary(speeds))
     console.print(
-        f"With the stopping rule: {spent.mean():.2f} trials, and {found.mean():.3f} of the best speed."
+        f"With the stopping rule: {spent.mean():.2f} trials, {found.mean():.3f} of the best."
     )
     if starts := list(_warm_and_cold(sweeps, seeds, max_trials)):
         warm, cold = np.mean(starts, axis=0)

@@ -44,7 +44,7 @@ def relative_error(problem: Problem, plans: Sequence[Plan], kv_tokens: ArrayLike
     each_in_turn = np.vstack([np.zeros(len(PRIORS)), np.eye(len(PRIORS))])
     constants = constants_at(problem, each_in_turn)
     steps = np.log(np.sum(list(phase_draws(problem, plans, kv_tokens, constants).values()), 0))
-    return np.hypot(np.linalg.norm(steps[1:] - steps[0], axis=0), _UNMODELLED)
+    return np.asarray(np.hypot(np.linalg.norm(steps[1:] - steps[0], axis=0), _UNMODELLED))
 
 
 def training_seconds(

@@ -27,7 +27,7 @@ def with_host(problem: Problem, device_seconds: Array, host_seconds: Array) -> A
     """An accelerator runs behind the host that launches its kernels; a CPU does both in turn."""
     if problem.topology.device.kind == "cpu":
         return device_seconds + host_seconds
-    return np.sqrt(np.sqrt(np.square(device_seconds**2) + np.square(host_seconds**2)))
+    return np.asarray(np.sqrt(np.sqrt((device_seconds**2) ** 2 + (host_seconds**2) ** 2)))
 
 
 def attention_width(model: ModelShape) -> int:

@@ -23,6 +23,7 @@ from autotune.search.speed import SpeedBelief
 
 Side = Literal["train", "rollout"]
 
+_RECOMBINED = 24  # of the latest plans that ran
 _MEMORY_FAILURES = ("oom", "kv_cache_too_small")
 _BLAME: dict[Phase | None, dict[Side, float]] = {
     "rollout": {"rollout": 1},
@@ -83,7 +84,9 @@ class Beliefs:
             train *= [plan not in self._ruled_out for plan in shortlist.trains]
             rollout *= [plan not in self._ruled_out for plan in shortlist.rollouts]
         tried = {trial.request.plan for trial in self.trials}
-        return shortlist.plans(self.speed, self.lengths, (train, rollout), tried)
+        plans = shortlist.plans(self.speed, self.lengths, (train, rollout), tried)
+        plans += shortlist.recombined(list(self.ran)[-_RECOMBINED:])
+        return [plan for plan in dict.fromkeys(plans) if plan not in tried]
 
     def outlook(self, plans: Sequence[Plan]) -> Outlook:
         batch, footprint = describe(self.problem, plans)
@@ -103,6 +106,18 @@ class Beliefs:
             elif plan in self.ran:
                 chance[:, column] = 1
         return Outlook(plans, footprint, seconds, steps, chance)
+
+    def shown_seconds(self, plan: Plan) -> float:
+        """The plan's fastest step on the usual work; 0 if it ran on a smaller batch."""
+        tokens = self.problem.job.workload.samples * self.lengths.sequence
+        seconds = [
+            0 if trial.request.prompts else step.seconds * tokens / step.tokens
+            for trial in timings.timed_trials(self.trials)
+            if trial.request.plan == plan
+            for step in trial.measurement.steps
+            if step.tokens
+        ]
+        return min(seconds, default=0)
 
     def shrinkage(self, plan: Plan, prompts: int) -> float:
         """A step on fewer prompts, as a share of a full one."""

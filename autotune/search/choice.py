@@ -9,6 +9,7 @@ from autotune.core.plan import Plan
 from autotune.search.beliefs import Beliefs
 
 _SHARPNESS = 10  # a plan is worth (the best plan's time / its time) to this power
+_NOISE = 1.05
 _RIVAL_CHANCE = 0.1  # of being faster, above which another rack layout must be tried
 
 
@@ -21,7 +22,10 @@ class Choice:
         self._seconds, self._chance = outlook.step_seconds, outlook.chance
         self._usable = self._chance.mean(axis=0) >= min_chance
         self._untried = self._usable & (np.arange(len(plans)) >= self._ran)
-        self._incumbent = self._seconds[:, : self._ran].min(axis=1, initial=np.inf, keepdims=True)
+        # A wild timing may recur, so a plan that has only such is not counted on.
+        shown = [beliefs.shown_seconds(plan) / _NOISE for plan in beliefs.ran]
+        counted = np.maximum(self._seconds[:, : self._ran], shown)
+        self._incumbent = counted.min(axis=1, initial=np.inf, keepdims=True)
         self._luck = np.random.default_rng([beliefs.seed, 5]).random((len(self._seconds), 1))
 
     @property
@@ -38,7 +42,7 @@ class Choice:
         best = np.where(runs, self._seconds, np.inf).min(axis=1, keepdims=True)
         best = np.minimum(best, self._seconds.max(axis=1, keepdims=True))
         worth = np.minimum(best / self._seconds, 1) ** _SHARPNESS
-        gain = np.maximum(worth - (best / self._incumbent) ** _SHARPNESS, 0)
+        gain = np.maximum(worth - np.minimum(best / self._incumbent, 1) ** _SHARPNESS, 0)
         # The second term orders the plans that win in no world.
         score = np.mean((gain + 1e-6 * best / self._seconds) * (self._chance + 1e-12), axis=0)
         return self._plans[int(np.where(self._untried, score, -1).argmax())]
@@ -55,7 +59,7 @@ class Choice:
         leader = self._leader()
         plan, compared = self._plans[leader], self._plans[: self._ran]
         for column in np.flatnonzero(self._untried):
-            rival = self._plans[column]
+            rival = self._plans[int(column)]
             if rival.train != plan.train or replace(rival, placement=plan.placement) != plan:
                 continue
             if any(

@@ -23,7 +23,7 @@ _DRAWS, _FEW = 8192, 24
 # Standard deviations of the logarithm of a factor on...
 _STATE, _ACTIVATIONS, _LOGITS = 0.12, 0.25, 0.4
 _LIMIT = 0.05  # what the allocator can really reach
-_ENGINE = 0.03  # the rollout engine's own needs, as a share of the device
+_ENGINE = 0.03  # all that the rollout engine needs
 _ONE_PLAN = 0.03  # one plan's peak, beyond all that
 _PEAK_ERROR = {True: 0.04, False: 0.15}  # of a peak, by whether the trainer itself would use it
 _SURPRISE = 0.01  # the chance of an outcome that memory does not explain
@@ -63,12 +63,12 @@ class _Worlds:
             return passes, np.ones_like(passes), np.ones_like(passes)
         safe = safe_gib(problem)
         peak = np.maximum(pair.peak["rollout"], pair.peak["reshard"])
-        generation = _below(peak * np.exp(self.engine), safe * self.limit, _ONE_PLAN / 2)
+        generation = _below(peak * self.engine, safe * self.limit, _ONE_PLAN / 2)
         rollout = footprint.rollout
         needed = (
             rollout.share - pair.kv_gib + rollout.kv_per_token * problem.job.workload.max_model_len
         )
-        return passes, generation, _below(needed * np.exp(self.engine), rollout.share, 0.01)
+        return passes, generation, _below(needed * self.engine, rollout.share, 0.01)
 
 
 class FitBelief:
@@ -104,9 +104,9 @@ class FitBelief:
 
     def training_chance(self, problem: Problem, memory: TrainMemory) -> Array:
         """For long lists: the chance that each plan's own passes fit."""
-        host_fits = memory.host <= (problem.topology.host_memory_gib or np.inf)
-        return (
-            np.asarray(self._worlds[:_FEW].passes_fit(problem, memory, 0).mean(axis=0)) * host_fits
+        host_fits: Flags = memory.host <= (problem.topology.host_memory_gib or np.inf)
+        return np.asarray(
+            self._worlds[:_FEW].passes_fit(problem, memory, 0).mean(axis=0) * host_fits
         )
 
     def update_gib(self, memory: TrainMemory) -> Array:
@@ -120,7 +120,7 @@ def _prior_worlds(seed: int) -> _Worlds:
     logs = spreads * rng.standard_normal((5, _DRAWS, 1))
     logs *= np.where(rng.random((5, _DRAWS, 1)) < _FAR_OFF, 4, 1)
     logs[0] += np.log(_LEAN_STATE) * (rng.random((_DRAWS, 1)) < _LEAN)
-    return _Worlds(*np.exp(logs[:4]), engine=logs[4])
+    return _Worlds(*np.exp(logs))
 
 
 def _trial_likelihoods(

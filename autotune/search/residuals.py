@@ -10,9 +10,11 @@ from autotune.planner.time_constants import Array
 from autotune.search.batch import Component
 from autotune.search.timings import Series
 
+READINGS = 8  # of the timings, equally likely; every covariance here has one for each
+
 # Standard deviations of an error that...
 _LEVEL = 0.25  # all plans share
-_SETTING = 0.04  # goes with one setting
+_SETTING = 0.03  # goes with one setting
 _NEARBY = 0.04  # goes with a mix of settings
 _NOISE = 0.01  # belongs to one run
 
@@ -55,11 +57,19 @@ class Residuals:
         mean = missed.mean(axis=0)
         known = (missed - mean).T @ (missed - mean) / len(missed) + noise
 
-        self._variances = _likely_variances(mean, known, parts)
-        errors = np.tensordot(self._variances, parts, 1)
-        silenced = np.diag(self._distrusted(mean, known + errors, trust) * _IGNORED)
-        wild, _ = _with_wild_timings(mean, known + errors + silenced)
-        self.covariance: Array = errors + noise + silenced + np.diag(wild)
+        options, chances = _variance_options(mean, known, parts)
+        usual = np.tensordot(options[chances.argmax()], parts, 1)
+        silenced = np.diag(self._distrusted(mean, known + usual, trust) * _IGNORED)
+        marks = (np.arange(READINGS) + 0.5) / READINGS
+        self._variances = options[np.searchsorted(np.cumsum(chances), marks)]
+        errors = np.tensordot(self._variances, parts, 1) + silenced
+        # A timing that is wild with chance p is taken for wild in that share of the readings.
+        bars = np.log(marks / (1 - marks))[np.arange(READINGS) * 3 % READINGS]
+        wild = [
+            np.diag(_with_wild_timings(mean, known + error, bar)[0])
+            for error, bar in zip(errors, bars, strict=True)
+        ]
+        self.covariance: Array = errors + noise + np.array(wild)
 
     def among(self, component: Component, points: Array) -> Array:
         """The covariance between plans of the study under way."""
@@ -67,12 +77,12 @@ class Residuals:
 
     def with_timings(self, component: Component, points: Array) -> Array:
         """The covariance of such plans, in rows, with every timing."""
-        shared = np.zeros((len(points), len(self._studies)))
+        shared = np.zeros((READINGS, len(points), len(self._studies)))
         if component in self._members:
             rows, weights, seen = self._members[component]
             scale = weights * np.where(self._studies[rows] == 0, 1, _BETWEEN_STUDIES)
             kernels = _kernels(component, points, seen)
-            shared[:, rows] = scale * np.tensordot(self._variances, kernels, 1)
+            shared[:, :, rows] = scale * np.tensordot(self._variances, kernels, 1)
         return shared
 
     def _distrusted(
@@ -92,16 +102,16 @@ class Residuals:
         return np.isin(self._studies, poor)
 
 
-def _likely_variances(missed: Array, known: Array, parts: Array) -> Array:
-    """Factors on the three parts of the errors' covariance."""
-    options = list(product(_ROUGHNESS, _SCATTER))
-    variances = np.array([(1, roughness**2, scatter**2) for roughness, scatter in options])
+def _variance_options(missed: Array, known: Array, parts: Array) -> tuple[Array, Array]:
+    """Factors on the three parts of the errors' covariance, and the chance of each set."""
+    options = list(product(_SCATTER, _ROUGHNESS))
+    variances = np.array([(1, roughness**2, scatter**2) for scatter, roughness in options])
     evidence = np.array(
         [_with_wild_timings(missed, known + np.tensordot(one, parts, 1))[1] for one in variances]
     )
-    priors = [_ROUGHNESS[roughness] * _SCATTER[scatter] for roughness, scatter in options]
+    priors = [_SCATTER[scatter] * _ROUGHNESS[roughness] for scatter, roughness in options]
     chances = np.exp(evidence - evidence.max()) * priors
-    return np.asarray(np.exp(np.average(np.log(variances), axis=0, weights=chances)))
+    return variances, chances / chances.sum()
 
 
 def _members(
@@ -141,10 +151,11 @@ def _kernels(component: Component, left: Array, right: Array) -> Array:
     return np.array([np.full_like(smooth, _LEVEL**2), smooth, nearby == 1])
 
 
-def _with_wild_timings(missed: Array, covariance: Array) -> tuple[Array, float]:
+def _with_wild_timings(missed: Array, covariance: Array, bar: float = 0) -> tuple[Array, float]:
     """Extra variance for each timing that only a disturbance explains, and the log evidence.
 
     A timing is judged against all the others, so a slowdown that two plans share is learned.
+    `bar` is the log odds that it must pass.
     """
     extra, penalty = np.zeros(len(missed)), 0.0
     precision = np.linalg.inv(covariance)
@@ -157,7 +168,7 @@ def _with_wild_timings(missed: Array, covariance: Array) -> tuple[Array, float]:
         wild = np.log(chance / _WILD_SLOWDOWN) - np.abs(excess) / _WILD_SLOWDOWN
         odds = np.where(extra > 0, -np.inf, wild - usual)
         worst = int(odds.argmax())
-        if odds[worst] <= 0:
+        if odds[worst] <= bar:
             break
         extra[worst] = excess[worst] ** 2
         penalty += np.log(chance[worst])

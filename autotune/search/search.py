@@ -19,7 +19,7 @@ from autotune.search.choice import Choice
 from autotune.search.earlier import tells_of_plan, usable
 from autotune.search.shortlist import Shortlist
 
-HORIZON_STEPS = 1000  # a trial must pay for itself within so many training steps
+HORIZON_STEPS = 5000  # training steps, over all the runs that will reuse the plan
 MIN_CHANCE = 0.02  # of running, below which a plan is not worth a trial
 
 _LEAST_TRIAL_STEPS = 4  # start-up, a warm-up step and the counted ones
@@ -91,12 +91,14 @@ class Search:
         """Why another trial would not repay its cost, or None if it may."""
         if not self._choice or not self._beliefs.ran or self.propose() is None:
             return None
-        gain, steps = self._choice.expected_gain(), self._trial_steps()
+        # The bar rises with each trial, as beliefs that keep promising gains have been wrong.
+        trials = len(self._beliefs.trials) + 1
+        gain, steps = self._choice.expected_gain(), trials * self._trial_steps()
         if gain * HORIZON_STEPS >= steps or self._choice.rival_layout():
             return None
         return (
-            f"another trial is expected to gain {gain:.2%}, which would not repay its cost of "
-            f"{steps:.0f} steps within {HORIZON_STEPS:,} training steps"
+            f"another trial is expected to gain {gain:.2%}, which would not repay the cost of "
+            f"{trials} trials ({steps:.0f} steps) within {HORIZON_STEPS:,} training steps"
         )
 
     def expected_device_hours(self, trials: int, steps: int) -> float:

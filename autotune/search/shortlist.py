@@ -5,10 +5,11 @@ lists and not with their product.
 """
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
-from autotune.core.plan import Placement, Plan
+from autotune.core.plan import Placement, Plan, TrainPlan
 from autotune.planner.space import Space
 from autotune.planner.time_constants import Array
 from autotune.planner.time_lengths import Lengths
@@ -16,8 +17,7 @@ from autotune.planner.time_tables import Index, rollout_table, take, train_table
 from autotune.search.batch import Batch, Footprint, phases_of
 from autotune.search.speed import SpeedBelief
 
-_WORLDS = 12
-_TRAINS, _ROLLOUTS = 200, 4  # so many training plans, each beside so many rollout plans
+_TRAINS, _ROLLOUTS = 200, 5  # so many training plans, each beside so many rollout plans
 _PAIRS = _TRAINS * _ROLLOUTS
 _RESIDENT_STEPS = 50  # training plans within one such part of a device leave equal KV budgets
 _RISK = 0.15  # a plan counts as slower by its chance to run, to the power of minus this
@@ -35,6 +35,7 @@ class Shortlist:
             self._rows += [(index, shape) for shape in shapes[layout]]
         indices = np.array([index for index, _ in self._rows])
         self.trains = [space.train[index] for index in indices]
+        self._layouts = space.train_layout[indices]
         self.train_memory = memory = space.train_memory[indices]
         trains = train_table(problem, self.trains, [shape for _, shape in self._rows])
         rollouts = rollout_table(problem, space.rollout, [Placement()] * len(space.rollout))
@@ -106,6 +107,26 @@ class Shortlist:
                 break
         return plans
 
+    def recombined(self, ran: Collection[Plan]) -> list[Plan]:
+        """The training and rollout plans that ran, in every valid pair and rack layout."""
+        space = self._space
+        rollouts = dict.fromkeys(plan.rollout for plan in ran if plan.rollout in space.rollout)
+        columns = [space.rollout.index(rollout) for rollout in rollouts]
+        return [
+            space.plan(train, space.rollout[column], self._rows[row][1])
+            for train in dict.fromkeys(plan.train for plan in ran)
+            for row in self._rows_of.get(train, ())
+            for column in columns
+            if self._allowed[self._kind[row], column]
+        ]
+
+    @cached_property
+    def _rows_of(self) -> dict[TrainPlan, list[int]]:
+        rows: dict[TrainPlan, list[int]] = {}
+        for row, train in enumerate(self.trains):
+            rows.setdefault(train, []).append(row)
+        return rows
+
     def _best_first(
         self,
         speed: SpeedBelief,
@@ -117,28 +138,30 @@ class Shortlist:
         """Training plans, and for each kind of them the rollout plans."""
         phases, training = phases_of(self._space.problem), self.training.take(rows)
         steps = sum(
-            speed.rough_seconds(phase, training, lengths, _WORLDS)
-            for phase in phases
-            if phase != "rollout"
+            speed.rough_seconds(phase, training, lengths) for phase in phases if phase != "rollout"
         )
         offers = [np.flatnonzero(row) for row in allowed]
         if "rollout" in phases:
-            seconds = speed.rough_seconds("rollout", self.generation, lengths, _WORLDS)
+            seconds = speed.rough_seconds("rollout", self.generation, lengths)
             seconds = (seconds + np.min(steps)) * np.maximum(chances[1], 1e-12) ** -_RISK
-            seconds = seconds.reshape(_WORLDS, -1, allowed.shape[1]) - np.min(steps)
-            best = np.full((_WORLDS, len(allowed)), np.inf)
+            seconds = seconds.reshape(len(seconds), -1, allowed.shape[1]) - np.min(steps)
+            layouts = self._space.rollout_layout
+            best = np.full((len(seconds), len(allowed)), np.inf)
             for kind, columns in enumerate(offers):
                 if len(columns):
                     on_offer = seconds[:, self._class[kind], columns]
                     best[:, kind] = on_offer.min(axis=1)
-                    offers[kind] = columns[_by_best_rank(on_offer)]
+                    offers[kind] = columns[_by_best_rank(on_offer, layouts[columns])]
             steps = steps + best[:, self._kind[rows]]
-        return rows[_by_best_rank(steps * chances[0][rows] ** -_RISK)], offers
+        return rows[_by_best_rank(steps * chances[0][rows] ** -_RISK, self._layouts[rows])], offers
 
 
-def _by_best_rank(seconds: Array) -> Index:
-    """Columns in the order of their best place, on average or in any one world."""
+def _by_best_rank(seconds: Array, layouts: Index) -> Index:
+    """Columns by their best place: on average, in any one world, or as the best of a layout."""
     mean = seconds.mean(axis=0)
     places = np.argsort(np.argsort(np.vstack([mean, seconds]), axis=1, kind="stable"), axis=1)
     places[1:] = 2 * places[1:] + 1
-    return np.lexsort((mean, places.min(axis=0)))
+    place, order = places.min(axis=0), np.argsort(mean, kind="stable")
+    leaders = order[np.sort(np.unique(layouts[order], return_index=True)[1])]
+    place[leaders] = np.minimum(place[leaders], np.arange(len(leaders)))
+    return np.lexsort((mean, place))

@@ -1,8 +1,8 @@
 """What is believed of every plan's speed.
 
 The belief is a set of equally likely worlds. Each has its own physical constants, moved towards
-the timings by an ensemble smoother, and its own draw of what the time model misses, from a
-Gaussian process over the settings of each phase.
+the timings by an iterative ensemble smoother, and its own draw of what the time model misses,
+from a Gaussian process over the settings of each phase.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,12 @@ from autotune.planner.time_constants import PRIORS, Array, constants_at
 from autotune.planner.time_lengths import Lengths
 from autotune.search import features
 from autotune.search.batch import Batch, Component
-from autotune.search.residuals import Residuals
+from autotune.search.residuals import READINGS, Residuals
 from autotune.search.timings import Series
 
 WORLDS = 512
-_SMOOTHING_STEPS = (28 / 3, 7, 4, 2)  # noise inflations whose reciprocals sum to 1
+_FEW_WORLDS = slice(None, None, 32)
+_STEP_SIZES = (0.6, 0.7, 0.8)  # of Gauss-Newton steps; short, as the slopes change on the way
 _MAX_DEVIATIONS = 4.5
 _COMPONENTS: tuple[Component, ...] = ("rollout", "reshard", "log_probs", "update", "probe")
 
@@ -27,16 +28,21 @@ class SpeedBelief:
     def __init__(self, series: Sequence[Series], trust: Sequence[float], seed: int) -> None:
         """`trust` is the chance, for each earlier study in turn, that it describes this job."""
         self._seed = seed
-        self._deviations = _prior_deviations(seed)
+        self._deviations = prior = _prior_deviations(seed)
         measured = np.array([timing.log_seconds for s in series for timing in s.timings])
-        modelled, shares = _modelled(series, self._deviations)
+        modelled, shares = _modelled(series, prior)
         self._residuals = Residuals(series, shares, measured - modelled, trust)
-        if series:
-            rng = np.random.default_rng([seed, 1])
-            for inflation in _SMOOTHING_STEPS:
-                self._smooth(measured - modelled, inflation * self._residuals.covariance, rng)
-                modelled, _ = _modelled(series, self._deviations)
-        self._weights = np.linalg.solve(self._residuals.covariance, (measured - modelled).T)
+        covariance = self._residuals.covariance
+        jitter = _correlated(np.random.default_rng([seed, 1]), covariance)
+        for step in _STEP_SIZES if series else ():
+            centred = self._deviations - self._deviations.mean(axis=0)
+            slopes = np.linalg.solve(centred.T @ centred, centred.T @ modelled)
+            missed = measured + jitter - modelled + (self._deviations - prior) @ slopes
+            goal = prior + _solved(slopes.T @ slopes + covariance, missed) @ slopes.T
+            moved = self._deviations + step * (goal - self._deviations)
+            self._deviations = np.clip(moved, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+            modelled, _ = _modelled(series, self._deviations)
+        self._weights = _solved(covariance, measured - modelled)
 
     def seconds(self, component: Component, batch: Batch, lengths: Lengths) -> Array:
         """A row for each world, a column for each plan."""
@@ -44,17 +50,14 @@ class SpeedBelief:
         first, positions = features.distinct(points)
         seconds, shared = self._expected(component, batch.take(first), lengths, slice(None))
         left = self._residuals.among(component, points[first])
-        left -= shared @ np.linalg.solve(self._residuals.covariance, shared.T)
+        left -= shared @ np.linalg.solve(self._residuals.covariance, shared.swapaxes(1, 2))
         rng = np.random.default_rng([self._seed, 2, _COMPONENTS.index(component)])
-        factor = np.linalg.cholesky(left + 1e-8 * np.eye(len(left)))
-        return (seconds * np.exp(_paired(rng, len(left)) @ factor.T))[:, positions]
+        return (seconds * np.exp(_correlated(rng, left)))[:, positions]
 
-    def rough_seconds(
-        self, component: Component, batch: Batch, lengths: Lengths, worlds: int
-    ) -> Array:
-        """For long lists: a few worlds, and of the residual only its mean."""
+    def rough_seconds(self, component: Component, batch: Batch, lengths: Lengths) -> Array:
+        """For long lists: a few worlds of each reading, and of the residual only its mean."""
         first, positions = features.distinct(batch.features(component, lengths))
-        seconds, _ = self._expected(component, batch.take(first), lengths, slice(worlds))
+        seconds, _ = self._expected(component, batch.take(first), lengths, _FEW_WORLDS)
         return seconds[:, positions]
 
     def _expected(
@@ -62,16 +65,25 @@ class SpeedBelief:
     ) -> tuple[Array, Array]:
         constants = constants_at(batch.problem, self._deviations[worlds])
         shared = self._residuals.with_timings(component, batch.features(component, lengths))
-        correction = np.exp(shared @ self._weights[:, worlds]).T
-        return batch.seconds(component, lengths, constants) * correction, shared
+        correction = np.concatenate(_by_reading(self._weights[worlds]) @ shared.swapaxes(1, 2))
+        return batch.seconds(component, lengths, constants) * np.exp(correction), shared
 
-    def _smooth(self, missed: Array, covariance: Array, rng: np.random.Generator) -> None:
-        anomalies = missed.mean(axis=0) - missed
-        spread = anomalies.T @ anomalies / WORLDS
-        cross = anomalies.T @ (self._deviations - self._deviations.mean(axis=0)) / WORLDS
-        jitter = _paired(rng, len(covariance)) @ np.linalg.cholesky(covariance).T
-        moved = self._deviations + (missed + jitter) @ np.linalg.solve(spread + covariance, cross)
-        self._deviations = np.clip(moved, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+
+def _by_reading(rows: Array) -> Array:
+    """Consecutive worlds share one reading of the timings."""
+    return rows.reshape(READINGS, len(rows) // READINGS, rows.shape[1])
+
+
+def _solved(covariance: Array, rows: Array) -> Array:
+    solutions = np.linalg.solve(covariance, _by_reading(rows).swapaxes(1, 2))
+    return np.asarray(solutions.swapaxes(1, 2).reshape(rows.shape), dtype=np.float64)
+
+
+def _correlated(rng: np.random.Generator, covariance: Array) -> Array:
+    """A draw for each world, with its reading's covariance."""
+    size = covariance.shape[1]
+    factors = np.linalg.cholesky(covariance + 1e-8 * np.eye(size))
+    return (_by_reading(_paired(rng, size)) @ factors.swapaxes(1, 2)).reshape(WORLDS, size)
 
 
 @lru_cache(maxsize=8)

@@ -26,7 +26,9 @@ MLA = replace(MOE, latent_attention=LatentAttention(1536, 512, 128, 64, 128))
 
 
 def problem(model=QWEN_7B, topology=None, devices=16, **workload):
-    return Problem(make_job(model, make_workload(**workload), devices), topology or make_topology())
+    return Problem(
+        make_job(model, make_workload(**workload), devices), topology or make_topology()
+    )
 
 
 def train(tp=1, pp=1, cp=1, devices=16, **settings):
@@ -92,7 +94,9 @@ def test_offload_costs_only_resharding_time():
 
 
 def test_one_sequence_decodes_no_faster_than_the_weights_can_be_read():
-    on = problem(prompts=16, samples=1, given_response_lengths=(1000,), kernels=Kernels(graph_decode=True))
+    on = problem(
+        prompts=16, samples=1, given_response_lengths=(1000,), kernels=Kernels(graph_decode=True)
+    )
     reading = 1000 * 2 * 7e9 / (NPU.memory_gb_per_second * 1e9)
     assert reading < seconds("rollout", on=on) < 2 * reading
 

@@ -22,8 +22,8 @@ def search():
 
 
 @pytest.fixture
-def url(tmp_path):
-    return f"sqlite:///{tmp_path}/optuna.db"
+def storage():
+    return optuna.storages.InMemoryStorage()
 
 
 def test_the_sampler_asks_for_the_searchs_plans_under_their_real_names(search):
@@ -58,7 +58,8 @@ def test_failures_keep_their_reason_and_have_no_value(search, status, state):
     assert (trial.state, trial.value, trial.user_attrs["reason"]) == (state, None, "why")
 
 
-def test_resuming_drops_the_trial_that_a_kill_left_running(search, url):
+def test_resuming_drops_the_trial_that_a_kill_left_running(search, tmp_path):
+    url = f"sqlite:///{tmp_path}/optuna.db"
     cluster, killed = Cluster(SPACE.problem), TrialLog(url, "study", search)
     killed.tell(cluster.run(PLANS[0]))
     cluster.run(PLANS[1])
@@ -71,24 +72,24 @@ def test_resuming_drops_the_trial_that_a_kill_left_running(search, url):
     assert resumed.study.trials[1].params == parameters(PLANS[1])
 
 
-def test_the_best_trial_is_the_winners_though_another_ran_faster_once(url):
+def test_the_best_trial_is_the_winners_though_another_ran_faster_once(storage):
     cluster = Cluster(SPACE.problem)
     cluster.run(PLANS[0], slowdown=2)
     cluster.run(PLANS[1], slowdown=0.2)
     won = cluster.run(PLANS[2], purpose="confirm")
     winner = Winner(PLANS[2], (), (2,), (0,), won.measurement.tokens_per_second, None)
     study = cluster.study()
-    mirror(url, study)
-    assert optuna.load_study(study_name="study", storage=url).best_trial.number == 1
+    mirror(storage, study)
+    assert optuna.load_study(study_name="study", storage=storage).best_trial.number == 1
 
-    mirror(url, replace(study, finished=datetime(2026, 1, 2), winners=(winner,)))
-    mirrored = optuna.load_study(study_name="study", storage=url)
+    mirror(storage, replace(study, finished=datetime(2026, 1, 2), winners=(winner,)))
+    mirrored = optuna.load_study(study_name="study", storage=storage)
     assert mirrored.best_trial.number == 2
     assert mirrored.trials[1].user_attrs["reason"] == "not confirmed as the winner"
 
 
-def test_mirroring_leaves_a_running_study_alone(search):
-    storage, cluster = optuna.storages.InMemoryStorage(), Cluster(SPACE.problem)
+def test_mirroring_leaves_a_running_study_alone(search, storage):
+    cluster = Cluster(SPACE.problem)
     log = TrialLog(storage, "study", search)
     plan = log.ask()
     mirror(storage, cluster.study())

@@ -38,7 +38,9 @@ def small_space(devices=16, racks=None, **workload):
 
 
 def every_plan(space):
-    return [space.plan(train, rollout).shape() for train in space.train for rollout in space.rollout]
+    return [
+        space.plan(train, rollout).shape() for train in space.train for rollout in space.rollout
+    ]
 
 
 @dataclass
@@ -89,5 +91,7 @@ class Cluster:
 
     def study(self, **changes):
         job, topology = self.problem.job, self.problem.topology
-        subject = Subject(job.trainer, "m", job.model, job.workload, topology, job.devices, {}, job.scope)
+        subject = Subject(
+            job.trainer, "m", job.model, job.workload, topology, job.devices, {}, job.scope
+        )
         return Study("study", subject, datetime(2026, 1, 1), trials=tuple(self.trials), **changes)
