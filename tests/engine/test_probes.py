@@ -23,6 +23,7 @@ CASES = [
     (DENSE, TrainPlan(pp=2, **SIZES)),
     (DENSE, TrainPlan(cp=2, **SIZES)),
     (DENSE, TrainPlan(cp=2, cp_algorithm="ring", recompute="full", **SIZES)),
+    (DENSE, TrainPlan(dp=2, recompute="full")),
     (MOE, TrainPlan(dp=2, ep=2, **SIZES)),
 ]
 

@@ -5,6 +5,7 @@ share the first GPU.
 """
 
 import os
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -75,7 +76,10 @@ def _adjusted(task, shared, cap_gib, rank):
             NCCL_HOSTID=f"host{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"
         )
         rank = replace(rank, device_index=0)
-    return task(replace(rank, memory_cap_gib=cap_gib))
+    found = task(replace(rank, memory_cap_gib=cap_gib))
+    if cap_gib and DEVICE != "cpu":  # the allocator would keep the cap for later tests
+        getattr(sys.modules["torch"], DEVICE).set_per_process_memory_fraction(1.0)
+    return found
 
 
 def plan_of(train, **rollout):

@@ -35,11 +35,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     whole = len(query) == len(key)
     with _disable_current_modes():  # this kind of tensor cannot be made under the CPU's meter
         mask = None if whole else causal_lower_right(len(query), len(key))
+    query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
     return scaled_dot_product_attention(
-        *(each.permute(1, 2, 0, 3) for each in (query, key, value)),
+        query,
+        key,
+        value,
         attn_mask=mask,
         is_causal=whole,
-        enable_gqa=key.shape[2] != query.shape[2],
+        enable_gqa=key.shape[1] != query.shape[1],
     ).permute(2, 0, 1, 3)
 
 
@@ -63,7 +66,7 @@ class TrainingAttention(torch.nn.Module):
             for each in (query, key, value)
         )
         own: Tensor = all_to_all(self._group, attend(*whole).contiguous())
-        return own.unflatten(0, (cp, -1)).movedim(0, 2)
+        return torch.unflatten(own, 0, (cp, -1)).movedim(0, 2)
 
     def _ring(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Passes keys and values round the group, by all-gather."""

@@ -49,7 +49,9 @@ def _adapt_once(kind: DeviceKind) -> None:
     # There is no dropout, so the device's generator needs no forking and no replaying.
     random.CudaRNGStatesTracker.fork = lambda *_: nullcontext()
     random._get_cuda_rng_state = random._set_cuda_rng_state = _nothing
-    if kind != "cuda":
+    if kind == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new length
+    else:
         _report_cuda_types()
     if kind == "cpu":
         _adapt_dispatcher_to_gloo(dispatcher)

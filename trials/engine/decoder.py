@@ -287,7 +287,7 @@ def _vacate(slot: int, running: list[_Running], cache: Tensor, tokens: Tensor) -
     if slot < last:
         running[slot] = moved
         tokens[slot] = tokens[last]
-        cache[:, :, slot, :, : moved.length] = cache[:, :, last, :, : moved.length].clone()
+        cache[:, :, slot, :, : moved.length] = cache[:, :, last, :, : moved.length]
 
 
 def _as_layout(shape: ModelShape, plan: RolloutPlan) -> TrainPlan:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import psutil
@@ -90,9 +91,7 @@ class CpuDevice(RankDevice):
 
     def host_like(self, tensor: torch.Tensor) -> torch.Tensor:
         with _disable_current_modes():
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype)
-        self._meter.ignore(copy.untyped_storage())
-        return copy
+            return torch.empty(tensor.shape, dtype=tensor.dtype)
 
     def resize(self, storage: torch.UntypedStorage, size_bytes: int) -> None:
         with _disable_current_modes():
@@ -104,15 +103,25 @@ def open_device(rank: Rank) -> RankDevice:
     return CpuDevice(rank) if rank.device == "cpu" else RankDevice(rank)
 
 
+@cache
+def _allocates(operator: Any) -> bool:
+    """Views and writes in place may be of what no device would hold, such as gloo's buffers."""
+    if operator in (torch.ops.aten.lift_fresh.default, torch.ops.aten.resize_.default):
+        return True
+    # Under inference mode, operators such as reshape arrive whole, and may or may not copy.
+    if operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return True
+    return not any(result.alias_info for result in operator._schema.returns)
+
+
 class _TensorMeter(TorchDispatchMode):
     def __init__(self, cap_bytes: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0
         self._cap_bytes = cap_bytes
         self._allocated_bytes = 0
         self._sizes: dict[int, int] = {}
         self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._ignored: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._freed: list[int] = []  # gloo's threads free tensors too, and append is atomic
 
     @classmethod
@@ -121,10 +130,11 @@ class _TensorMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        outputs: Iterable[Any] = result if isinstance(result, tuple | list) else (result,)
-        for output in outputs:
-            if isinstance(output, torch.Tensor) and output.is_cpu:
-                self.count(output.untyped_storage())
+        if _allocates(func):
+            outputs: Iterable[Any] = result if isinstance(result, tuple | list) else (result,)
+            for output in outputs:
+                if isinstance(output, torch.Tensor) and output.is_cpu:
+                    self.count(output.untyped_storage())
         return result
 
     @property
@@ -135,14 +145,11 @@ class _TensorMeter(TorchDispatchMode):
             del self._watched[key]
         return self._allocated_bytes
 
-    def ignore(self, storage: torch.UntypedStorage) -> None:
-        self._ignored.add(storage)
-
     def count(self, storage: torch.UntypedStorage) -> None:
         before = self.allocated_bytes  # first, as a new storage may have a freed one's id
         key, size = id(storage), storage.nbytes()
         known = self._sizes.get(key)
-        if known == size or storage in self._ignored:
+        if known == size:
             return
         if known is None:
             freed = self._freed

@@ -143,7 +143,8 @@ class Learner:
             counted = batch.in_response.to(log_probs.device)
             losses = grpo.token_losses(
                 log_probs * counted,  # padding could overflow the exponentials
-                *(_lined_up(each, batch, counted) for each in (old, reference)),
+                _lined_up(old, batch, counted),
+                _lined_up(reference, batch, counted),
                 batch.advantages.to(log_probs.device),
             )
             own = (losses * counted).sum() / response_tokens

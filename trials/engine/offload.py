@@ -13,10 +13,10 @@ class Movable:
     def __init__(self, device: RankDevice, tensors: Iterable[torch.Tensor], *, keep: bool) -> None:
         """Unless `keep`, the contents are lost."""
         self._device = device
-        self._tensors = [tensor.detach() for tensor in tensors]
-        storages = {each.untyped_storage() for each in self._tensors}
+        views = [tensor.detach() for tensor in tensors]
+        storages = {each.untyped_storage() for each in views}
         self._sizes = [(storage, storage.nbytes()) for storage in storages]
-        self._copies = [(each, device.host_like(each)) for each in self._tensors if keep]
+        self._copies = [(each, device.host_like(each)) for each in views if keep]
 
     def save(self) -> None:
         for tensor, copy in self._copies:

@@ -120,8 +120,7 @@ def _alone(index: int, world: int, device: RankDevice) -> Iterator[None]:
         everyone[:] = [own] * len(everyone)
 
     # torch registers the fake back end for a fixed list of devices, which has no NPU.
-    kinds = sorted({"cpu", device.torch_device.type})
-    backend = ",".join(f"{kind}:fake" for kind in kinds)
+    backend = "cpu:fake,npu:fake" if device.torch_device.type == "npu" else "fake"
     dist.init_process_group(backend, store=fake_pg.FakeStore(), rank=index, world_size=world)
     try:
         with (

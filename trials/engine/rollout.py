@@ -37,7 +37,9 @@ class RolloutBackend(Protocol):
     calls each method at the same time, and the ranks of a TP group pass the same arguments.
     """
 
-    asleep_bytes: int  # freed by `sleep`, but still counted by torch's allocator
+    @property
+    def asleep_bytes(self) -> int:
+        """Freed by `sleep`, but still counted by torch's allocator."""
 
     def load_weights(self, tensors: Iterable[tuple[str, "Tensor"]]) -> None:
         """Takes whole tensors under their Hugging Face names, each valid until the next.
