@@ -42,6 +42,7 @@ def two_racks(mbit: int) -> Iterator[None]:
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_metrics_collection": "0",
+            "RAY_worker_niceness": "0",
             "OMP_NUM_THREADS": "1",
         }
         for name in ("RAY_ADDRESS", "GLOO_SOCKET_IFNAME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):

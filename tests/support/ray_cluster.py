@@ -27,6 +27,7 @@ LIGHT_NODES = {
     "RAY_enable_metrics_collection": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_raylet_start_wait_time_s": "120",
+    "RAY_worker_niceness": "0",
     "OMP_NUM_THREADS": "1",
 }
 
