@@ -1,5 +1,7 @@
 """MindSpeed-RL's rules that no plan can mend, and its warnings."""
 
+from functools import lru_cache
+
 from autotune.config.files import suggestion
 from autotune.core.plan import Part
 from autotune.core.problem import Problem
@@ -151,6 +153,11 @@ def sections_suit_the_worker_mode(recipe: Recipe, problem: Problem) -> str | Non
 
 def keys_are_known(recipe: Recipe, problem: Problem) -> str | None:
     """Upstream stops at the first key that its config classes lack."""
+    return _unknown_keys(recipe)
+
+
+@lru_cache(maxsize=4)  # These rules run for every plan that is judged, and read files.
+def _unknown_keys(recipe: Recipe) -> str | None:
     if not recipe.checkout:
         return None
     classes = {"rl_config": "rl", "generate_config": "generate", SHARED: "megatron"}
@@ -218,6 +225,7 @@ def _task_queue(recipe: Recipe) -> str | None:
     return None
 
 
+@lru_cache(maxsize=8)
 def _variable(recipe: Recipe, name: str, default: str) -> str:
     if not recipe.checkout or not runtime_env_file(recipe, recipe.checkout).is_file():
         return default

@@ -2,6 +2,7 @@
 
 import atexit
 import tempfile
+import warnings
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -35,10 +36,14 @@ def prepare_launch(weights: Weights, plan: Plan, copy: WeightsCopy | None) -> di
         try:
             write_record(save, record)
         except OSError as error:
-            raise SetupError(
-                f"cannot write {record_file(save)}, which a restart needs: {error.strerror}; "
-                "put save inside a folder that you can write to"
-            ) from error
+            fault = (
+                f"cannot write {record_file(save)}, from which a restart takes its plan: "
+                f"{error.strerror}; put save inside a folder that you can write to"
+            )
+            # Without the record, a restart would not find weights that lie elsewhere.
+            if record.copy or record.saved_to != save:
+                raise SetupError(fault) from error
+            warnings.warn(fault, stacklevel=1)
         if record.saved_to != save:
             values["actor_config.save"] = str(record.saved_to)
     return values

@@ -51,5 +51,8 @@ def write_record(save: Path, record: Record) -> None:
     file = record_file(save)
     file.parent.mkdir(parents=True, exist_ok=True)
     unfinished = file.with_name(f".{file.name}.{os.getpid()}")
-    unfinished.write_text(json.dumps(encode(record), indent=2) + "\n")
-    unfinished.replace(file)
+    try:
+        unfinished.write_text(json.dumps(encode(record), indent=2) + "\n")
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)

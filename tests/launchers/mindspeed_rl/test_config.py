@@ -11,8 +11,12 @@ from autotune.core.overrides import format_overrides
 from autotune.launchers import trainers
 from autotune.launchers.mindspeed_rl import trainer as mindspeed
 from autotune.launchers.mindspeed_rl.recipe import Recipe
+from autotune.launchers.session import open_session
+from autotune.planner import advice
 from autotune.planner.rules import configured_violations
+from autotune.planner.shards import total_parameters
 from autotune.planner.space import build_space
+from support.commands import ROOT
 from support.jobs import QWEN_7B
 from support.mindspeed_jobs import (
     MOE,
@@ -229,3 +233,11 @@ def test_the_training_command_itself_can_name_the_job(tmp_path):
     assert trainers.open_trainer(config).job.scope.pins["rollout.max_num_seqs"] == 3
     with pytest.raises(InputError, match="--config-name NAME"):
         trainers.read_command(command[:2])
+
+
+def test_the_two_rack_example_is_valid_and_fits():
+    examples = ROOT / "examples"
+    session = open_session([str(examples / "qwen25_3b_a2.yaml")], examples / "a2_two_racks.yaml")
+    verdict = advice.check(session.problem)
+    assert (session.job.trainer, verdict.valid, verdict.fits) == ("mindspeed-rl", True, True)
+    assert total_parameters(session.job.model) == pytest.approx(3.09e9, rel=0.005)

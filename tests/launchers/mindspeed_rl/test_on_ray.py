@@ -34,8 +34,9 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def cluster():
-    # Upstream's transfer dock alone asks for 10 CPUs.
-    with RayCluster(racks=["a", "b", "b"], cpus=16, forward_logs=True) as running:
+    # Upstream's transfer dock alone asks for 10 CPUs. Nice workers starve on a busy machine.
+    nodes = {"cpus": 16, "node_env": {"RAY_worker_niceness": "0"}}
+    with RayCluster(racks=["a", "b", "b"], forward_logs=True, **nodes) as running:
         yield running
 
 

@@ -10,6 +10,7 @@ from autotune.launchers.session import open_session
 from autotune.planner import advice
 from autotune.planner.ranking import rank
 from autotune.planner.space import build_space
+from support.commands import ROOT
 from support.mindspeed_checks import UpstreamChecks
 from support.mindspeed_jobs import UPSTREAM, needs_upstream
 
@@ -78,3 +79,9 @@ def test_the_lifted_checks_do_refuse(tmp_path, upstream):
     ]:
         with pytest.raises(ValueError, match=error):
             upstream.check(session.config.values, {key: value})
+
+
+def test_our_example_passes_upstreams_own_checks(upstream):
+    session = open_session([str(ROOT / "examples" / "qwen25_3b_a2.yaml")])
+    upstream.nodes = 2
+    upstream.check(session.config.values, {})

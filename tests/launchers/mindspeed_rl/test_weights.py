@@ -312,3 +312,11 @@ def test_the_conversion_command_repeats_the_plans_layout(run):
     assert (options["--save-dir"], options["--noop-layers"]) == ("/new folder", "0,5")
     assert options["--num-layers-per-virtual-pipeline-stage"] == "1"
     assert {"--moe-grouped-gemm", "--moe-tp-extend-ep"} <= set(words)
+
+
+def test_a_record_that_cannot_be_written_stops_only_a_run_that_needs_it(run):
+    (run.folder / "ckpt.autotune.json").mkdir()
+    with pytest.warns(UserWarning, match="cannot write"):
+        assert run.relaunch()[1] == {}
+    with pytest.raises(SetupError, match="cannot write"):
+        run.open().prepare_launch(run.plan, run.convert())

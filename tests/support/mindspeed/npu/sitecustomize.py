@@ -22,12 +22,22 @@ STOOD_IN = (
 )  # fmt: skip
 
 
+class Anything(MagicMock):
+    """Ray pickles an actor's methods together with the globals that they use."""
+
+    def __reduce_ex__(self, protocol):
+        return Anything, ()
+
+
 class StandIn(ModuleType):
+    def __reduce__(self):
+        return import_module, (self.__name__,)
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
         parts = import_module("npu_parts").PARTS
-        return parts.get(f"{self.__name__}.{name}") or MagicMock(name=name)
+        return parts.get(f"{self.__name__}.{name}") or Anything(name=name)
 
     def __setattr__(self, name, value):
         """Importing a submodule must not hide a part of the same name."""
