@@ -78,7 +78,7 @@ def _npus() -> Found | None:
     if not count:
         return None
     name = name or next(iter(names), "Ascend")
-    return Found("npu", name, count, *_memory("npu", name, sizes_mib))
+    return Found("npu", name, count, *device_memory("npu", name, sizes_mib))
 
 
 def _ask_acl() -> tuple[str | None, int]:
@@ -105,10 +105,11 @@ def _gpus() -> Found | None:
         return None
     name = gpus[0][2]
     sizes_mib = [int(row[3]) for row in gpus if row[3].isdigit()]  # else "[N/A]"
-    return Found("cuda", name, len(gpus), *_memory("cuda", name, sizes_mib))
+    return Found("cuda", name, len(gpus), *device_memory("cuda", name, sizes_mib))
 
 
-def _memory(kind: DeviceKind, name: str, sizes_mib: list[int]) -> tuple[float, str]:
+def device_memory(kind: DeviceKind, name: str, sizes_mib: list[int]) -> tuple[float, str]:
+    """GiB and their source, given what the driver reported for each device, if anything."""
     if smallest_mib := min(sizes_mib, default=0):
         return smallest_mib / 1024, "device"
     if kind == "npu" and (text := os.environ.get("NPU_MEMORY_GB")):

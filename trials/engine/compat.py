@@ -35,6 +35,7 @@ def _adapt_once(kind: DeviceKind) -> None:
         import_module("torch_npu.contrib.transfer_to_npu")
 
     warnings.filterwarnings("ignore", module="megatron")  # mostly of optional packages' absence
+    warnings.filterwarnings("ignore", "`torch.distributed", FutureWarning)  # names that it calls
     # A few helpers are decorated with torch.compile on import, and would compile for each shape.
     with patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
         import_module("megatron.core.models.gpt.gpt_layer_specs")
