@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from unittest.mock import Mock
 
 import pytest
@@ -15,6 +16,7 @@ from support.verl_jobs import (
     ACTOR,
     COMMAND,
     CONFIG,
+    PP,
     STAND_IN,
     TP,
     cluster_file,
@@ -50,7 +52,7 @@ def test_a_trial_times_the_plan_and_leaves_no_trace(tmp_path):
     phases = {"rollout": 3, "reshard": 0.5, "log_probs": 2, "update": 8}
     assert measurement.status == "ok", measurement
     assert measurement.steps == (Step(14, phases, 25600, 76800),) * 2
-    assert measurement.peak_gib == {"update": 40}
+    assert measurement.peak_gib == {"update": 0.25}
 
     config = received(tmp_path)
     own, actor = config["trainer"], config["actor_rollout_ref"]["actor"]
@@ -111,3 +113,20 @@ def test_the_best_predicted_plan_passes_check(tmp_path):
     assert f"++{TP}={best['train']['tp']}" in best["overrides"]
     verdict = autotune("check", *job, *best["overrides"]).json
     assert (verdict["valid"], verdict["fits"]) == (True, True)
+
+
+def test_the_usual_command_gets_the_plan_that_was_tuned(tmp_path):
+    small = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 256}
+    model = model_override(tmp_path, num_hidden_layers=2, max_position_embeddings=64, **small)
+    command = [
+        *COMMAND, model, "data.max_prompt_length=32", "data.max_response_length=32",
+        "trainer.n_gpus_per_node=2", f"{PP}=1", "+auto_parallel_check_memory=false",
+        "+autotune={device:cpu,max_trials:2,pin:{train:{offload_optimizer:false}}}",
+    ]  # fmt: skip
+    train = autotune("run", "--json", "--", *command).json["plan"]["train"]
+    subprocess.run([*command, "+auto_parallel=true"], check=True)
+    config = received(tmp_path)["actor_rollout_ref"]
+    assert config["actor"]["megatron"]["optimizer_offload"] is False
+    assert config["actor"]["use_dynamic_bsz"] == bool(train["token_budget"])
+    for role in ("actor", "ref"):
+        assert config[role]["megatron"]["tensor_model_parallel_size"] == train["tp"]

@@ -22,7 +22,7 @@ def step_metrics(config):
         "response_length/mean": 300.0,
         "response/aborted_ratio": 0.0,
         "actor/grad_norm": 0.2,
-        "actor/perf/max_memory_allocated_gb": 40.0,
+        "actor/perf/max_memory_allocated_gb": 0.25,
         "training/rollout_probs_diff_mean": 0.004,
         "training/rollout_actor_probs_pearson_corr": 0.998,
     }
