@@ -55,7 +55,7 @@ def usable(problem: Problem, studies: Sequence[Study]) -> list[Earlier]:
             Earlier(
                 replace(problem, job=then, topology=subject.topology),
                 tuple(trials[:_MAX_TRIALS]),
-                trust=0.9 * 0.8 ** sum(differences),
+                trust=0.8 * 0.8 ** sum(differences),
                 same_model=not differences[0],
             )
         )

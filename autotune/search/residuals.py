@@ -20,13 +20,13 @@ _NOISE = 0.01  # belongs to one run
 
 # Values with their chances, which the timings then revise: a factor on errors that go with
 # settings, and the error of one plan alone, which is large on an erratic cluster.
-_ROUGHNESS = {0.6: 0.3, 1.0: 0.4, 2.0: 0.2, 4.0: 0.1}
+_ROUGHNESS = {0.6: 0.3, 1.0: 0.4, 2.0: 0.17, 4.0: 0.1, 12.0: 0.03}
 _SCATTER = {0.015: 0.6, 0.05: 0.25, 0.15: 0.1, 0.45: 0.05}
 
 # Training is well understood; how weights move between engines is up to each trainer.
 _SCALE: dict[Component, float] = {"log_probs": 1.2, "rollout": 1.5, "reshard": 4}
 _PROBE_IN_UPDATE = 0.5  # a probe shows some of the update's errors, and as many of its own
-_BETWEEN_STUDIES = 0.6  # the correlation of errors
+_BETWEEN_STUDIES = (0.6, 0.6, 0.0)  # the correlation of the level, by setting, and of one plan
 _WILD_CHANCE = 0.05
 _WILD_SLOWDOWN = 0.7  # the mean, in log seconds
 _IGNORED = 1e3  # the variance that silences a timing
@@ -51,7 +51,7 @@ class Residuals:
         parts = np.zeros((3, len(timings), len(timings)))
         for component, (rows, weights, points) in self._members.items():
             same = self._studies[rows, None] == self._studies[rows]
-            scale = np.outer(weights, weights) * np.where(same, 1, _BETWEEN_STUDIES)
+            scale = np.outer(weights, weights) * _shared(same)
             parts[np.ix_(range(3), rows, rows)] += scale * _kernels(component, points, points)
         noise = np.diag([timing.noise**2 + _NOISE**2 for _, timing in timings])
         mean = missed.mean(axis=0)
@@ -59,12 +59,13 @@ class Residuals:
 
         options, chances = _variance_options(mean, known, parts)
         usual = np.tensordot(options[chances.argmax()], parts, 1)
-        silenced = np.diag(self._distrusted(mean, known + usual, trust) * _IGNORED)
         marks = (np.arange(READINGS) + 0.5) / READINGS
         self._variances = options[np.searchsorted(np.cumsum(chances), marks)]
-        errors = np.tensordot(self._variances, parts, 1) + silenced
-        # A timing that is wild with chance p is taken for wild in that share of the readings.
+        # What is wild, or a poor match, with some chance is so in that share of the readings.
         bars = np.log(marks / (1 - marks))[np.arange(READINGS) * 3 % READINGS]
+        poor = self._match_odds(mean, known + usual, trust) < np.roll(bars, 3)[:, None]
+        errors = np.tensordot(self._variances, parts, 1)
+        errors += _IGNORED * poor[:, None] * np.eye(len(timings))
         wild = [
             np.diag(_with_wild_timings(mean, known + error, bar)[0])
             for error, bar in zip(errors, bars, strict=True)
@@ -80,26 +81,28 @@ class Residuals:
         shared = np.zeros((READINGS, len(points), len(self._studies)))
         if component in self._members:
             rows, weights, seen = self._members[component]
-            scale = weights * np.where(self._studies[rows] == 0, 1, _BETWEEN_STUDIES)
-            kernels = _kernels(component, points, seen)
-            shared[:, :, rows] = scale * np.tensordot(self._variances, kernels, 1)
+            scale = weights * _shared(self._studies[None, rows] == 0)
+            kernels = scale * _kernels(component, points, seen)
+            shared[:, :, rows] = np.tensordot(self._variances, kernels, 1)
         return shared
 
-    def _distrusted(
-        self, mean: Array, covariance: Array, trust: Sequence[float]
-    ) -> NDArray[np.bool_]:
-        """Timings of earlier studies that make this one's less likely than it is without them."""
+    def _match_odds(self, mean: Array, covariance: Array, trust: Sequence[float]) -> Array:
+        """For each timing, the log odds that its study describes the one under way."""
 
         def evidence(*studies: int) -> float:
             rows = np.isin(self._studies, studies)
             return _with_wild_timings(mean[rows], covariance[np.ix_(rows, rows)])[1]
 
-        poor = [
-            study
+        odds = [
+            np.log(chance / (1 - chance)) + evidence(0, study) - evidence(study) - evidence(0)
             for study, chance in enumerate(trust, start=1)
-            if evidence(0, study) - evidence(study) - evidence(0) < np.log((1 - chance) / chance)
         ]
-        return np.isin(self._studies, poor)
+        return np.array([np.inf, *odds])[self._studies]
+
+
+def _shared(same_study: NDArray[np.bool_]) -> Array:
+    """The correlation of each part of the errors, for a matrix of pairs."""
+    return np.where(same_study, 1, np.array(_BETWEEN_STUDIES)[:, None, None])
 
 
 def _variance_options(missed: Array, known: Array, parts: Array) -> tuple[Array, Array]:
@@ -144,7 +147,7 @@ def _kernels(component: Component, left: Array, right: Array) -> Array:
     nearby = np.ones_like(by_setting)
     for mine, theirs in zip(left.T[varying], right.T[varying], strict=True):
         values, positions = np.unique(mine, return_inverse=True)
-        likeness = np.exp(-0.5 * (values[:, None] - theirs) ** 2)[positions]
+        likeness = np.exp(-0.6 * np.abs(values[:, None] - theirs))[positions]
         by_setting += likeness
         nearby *= likeness
     smooth = (_SETTING**2 * by_setting + _NEARBY**2 * nearby) * _SCALE.get(component, 1) ** 2

@@ -191,8 +191,8 @@ def test_a_measured_peak_corrects_other_plans():
 def test_a_probes_compute_time_corrects_the_update():
     search, plan = fresh(), PLANS[0]
     before = search.predict(plan).phase_seconds["update"]
-    search.observe_probe(Probe("ok", train=plan.train, micro_batch_seconds=1.0), exact=False)
-    assert search.predict(plan).phase_seconds["update"] > 1.3 * before
+    search.observe_probe(Probe("ok", train=plan.train, micro_batch_seconds=0.5), exact=False)
+    assert search.predict(plan).phase_seconds["update"] > 1.2 * before
 
 
 def earlier_study(twist):
@@ -207,7 +207,7 @@ def test_a_near_study_spares_the_first_mistake():
     cold = fresh(UPDATE_ONLY).propose()
 
     def twist(plan, phase):
-        return 1.6 if plan.train.tp == cold.train.tp else 1
+        return 1.4 if plan.train.pp == cold.train.pp else 1
 
     cluster = Cluster(UPDATE_ONLY.problem, twist=twist)
     warm = fresh(UPDATE_ONLY, earlier=[earlier_study(twist)]).propose()
