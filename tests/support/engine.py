@@ -164,6 +164,17 @@ def greedy(prompts, lengths, engine):
     return cached, uncached
 
 
+def cache_bytes(room_bytes, engine):
+    """The size of the KV cache that eight sequences of ten tokens get in that much room."""
+    decoder = engine.rollout
+    decoder.kv_room_bytes = room_bytes
+    caches, new_cache = [], decoder._new_cache
+    decoder._new_cache = lambda *size: caches.append(new_cache(*size)) or caches[0]
+    with engine.rolling_out():
+        assert [len(each) for each in decoder.generate([[1] * 6] * 8, [4] * 8)] == [4] * 8
+    return caches[0].nbytes
+
+
 def sampled(prompt, length, engine):
     with engine.rolling_out():
         return engine.rollout.generate([prompt] * 2, [length] * 2)

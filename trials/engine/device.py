@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from autotune.core.launcher import Rank
+from autotune.planner.catalogue import cpu_device
 from autotune.planner.shards import GIB
 
 
@@ -66,7 +67,8 @@ class CpuDevice(RankDevice):
         torch.set_num_threads(rank.cpu_threads)
         self.torch_device = torch.device("cpu")
         cap_bytes = int(rank.memory_cap_gib * GIB) if rank.memory_cap_gib else None
-        self.capacity_bytes = cap_bytes or psutil.virtual_memory().total // rank.world
+        share_gib = cpu_device(psutil.virtual_memory().total / GIB, rank.world).usable_gib
+        self.capacity_bytes = cap_bytes or int(share_gib * GIB)
         self._meter = _TensorMeter(cap_bytes)
 
     def synchronize(self) -> None:

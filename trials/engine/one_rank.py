@@ -76,11 +76,11 @@ def probe_rollout(
     shape: ModelShape, plan: RolloutPlan, work: Work, rank: Rank, progress: Progress
 ) -> Probe:
     """The peak is that of the weights and the largest forward pass, without a KV cache."""
+    rank = replace(rank, world=plan.tp * plan.dp)  # CPU ranks share the host's memory
     device = open_device(rank)
-    world = plan.tp * plan.dp
-    spec = work.rollout_spec(shape, plan, replace(rank, world=world), device.capacity_bytes)
+    spec = work.rollout_spec(shape, plan, rank, device.capacity_bytes)
     progress.phase = "rollout"
-    with _alone(0, world, device), device.metered():
+    with _alone(0, rank.world, device), device.metered():
         decoder = Decoder(spec, device)
     return Probe(
         "ok",
