@@ -1,26 +1,31 @@
 """Real GRPO steps under our layout and under every other order of nodes.
 
-Ours is chosen before any step is timed: the layout that the time model predicts to be fastest,
-given the measured links. The least of many noisy timings flatters its order, so ours and the
-fastest of the others are then timed again, in turn, and those timings are compared.
+Ours is the layout that the tuner stores when every other setting is pinned. The layout that the
+time model alone would pick is shown beside it. The least of many noisy timings flatters its order,
+so ours and the fastest of the others are then timed again, in turn, and those timings are
+compared.
 """
 
 import sys
+import tempfile
 from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+from autotune.cache.store import Cache
 from autotune.cli.output import print_table
 from autotune.core.measurement import TrialRequest
 from autotune.core.plan import Placement
 from autotune.core.text import describe_train
-from autotune.launchers.session import open_session
+from autotune.launchers.session import Session, open_session
 from autotune.planner.racks import layouts
 from autotune.planner.ranking import predict
 from autotune.trials.builtin import run_trial
 from autotune.trials.links import measure_links
+from autotune.tuner import tune
+from autotune.tuning.progress import Progress
 
 CONFIG = [
     str(Path(__file__).parents[2] / "examples" / "quickstart.yaml"),
@@ -41,6 +46,7 @@ REMATCH_ROUNDS = 3
 
 def measure(name: str) -> dict[str, Any]:
     session = open_session([*CONFIG, *JOBS[name]])
+    tuned = _tuned_layout(session)
     job, launcher = session.job, session.launcher
     rack_of = {node.id: node.rack for node in launcher.topology.nodes}
     names = {node: f"{rack}{index}" for index, (node, rack) in enumerate(rack_of.items())}
@@ -66,7 +72,8 @@ def measure(name: str) -> dict[str, Any]:
                 predict(problem, replace(job.configured, placement=each)).step_seconds
             ),
         )
-        ours = launcher.bind(best_predicted.shape(), job.devices).nodes
+        ours = launcher.bind(tuned, job.devices).nodes
+        predicted = launcher.bind(best_predicted.shape(), job.devices).nodes
 
         # Orders of the same nodes follow each other, which keeps their workers warm.
         orders = sorted(permutations(rack_of, job.devices), key=sorted)
@@ -83,6 +90,7 @@ def measure(name: str) -> dict[str, Any]:
         "plan": describe_train(job.configured.train),
         "links_gb_per_second": {tier: link.gb_per_second for tier, link in links.items()},
         "ours": spell(ours),
+        "model_alone": spell(predicted),
         "best_other": spell(rival),
         "sweep_seconds": {spell(order): seconds for order, seconds in sweep.items()},
         "sweep_over_best": sweep[ours] / min(sweep.values()),
@@ -93,6 +101,18 @@ def measure(name: str) -> dict[str, Any]:
         "gain_over_rack_blind": mean(sweep.values()) / sweep[ours],
         "gain_over_worst": max(sweep.values()) / sweep[ours],
     }
+
+
+def _tuned_layout(session: Session) -> Placement:
+    pins = {"pin": session.job.configured.settings()}
+    config = replace(session.config, settings=session.config.settings.model_copy(update=pins))
+    with tempfile.TemporaryDirectory() as folder:
+        outcome = tune(Session(config), Cache(Path(folder, "cache.db"), write=True), Progress())
+    for trial in outcome.study.trials:
+        racks, seconds = trial.request.plan.placement.racks, trial.measurement.step_seconds
+        print(f"tuner's trial on racks {' '.join(racks)}: {seconds} s", file=sys.stderr)
+    print(f"tuner's choice: {' '.join(outcome.plan.placement.racks)}", file=sys.stderr)
+    return outcome.plan.placement.shape()
 
 
 def show(result: dict[str, Any]) -> None:
@@ -115,4 +135,4 @@ def show(result: dict[str, Any]) -> None:
     for job in result["jobs"]:
         rates = job["links_gb_per_second"].items()
         measured = ", ".join(f"{tier} {rate * 8000:.0f} Mbit/s" for tier, rate in rates)
-        print(f"Links of one device, {job['job']}: {measured}")
+        print(f"{job['job']}: links of {measured}; the model alone picks {job['model_alone']}")

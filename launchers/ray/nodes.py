@@ -9,7 +9,7 @@ from autotune.core.settings import Settings
 from autotune.core.topology import Device, DeviceKind, Node, Topology
 from autotune.launchers.local.machine import device_from
 from autotune.planner.catalogue import describe_device
-from autotune.trials.devices import Found
+from autotune.trials.devices import Found, device_memory
 
 KINDS: dict[str, DeviceKind] = {"NPU": "npu", "GPU": "cuda"}
 
@@ -138,7 +138,9 @@ def _device(node: RayNode, devices_per_node: int, settings: Settings) -> Device:
         return device_from(node.found, devices_per_node)
     if settings.device == "cpu":
         return describe_device("cpu", "cpu")
-    return describe_device(KINDS[node.resource], node.declared_name)
+    kind, name = KINDS[node.resource], node.declared_name
+    declared = Found(kind, name, node.devices, *device_memory(kind, name, []))
+    return device_from(declared, devices_per_node)
 
 
 def natural(text: str) -> list[tuple[int, str]]:

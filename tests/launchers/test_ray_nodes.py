@@ -77,6 +77,12 @@ def test_a_node_that_could_not_be_asked_is_like_its_peers():
     assert build_topology([declared], Settings()).device.memory_gib == 141
 
 
+def test_npus_known_only_to_ray_have_the_memory_that_the_user_gives(monkeypatch):
+    assert build_topology([node(1, None, NPU=8)], Settings()).device.memory_gib == 16
+    monkeypatch.setenv("NPU_MEMORY_GB", "64")
+    assert build_topology([node(1, None, NPU=8)], Settings()).device.memory_gib == 64
+
+
 def test_missing_nodes_and_devices_are_named():
     with pytest.raises(InputError, match=r"names h7, .* h1 \(10.0.0.1\)"):
         hosts([node(1, NPU=8)], nodes=("h1", "h7"))
