@@ -175,6 +175,7 @@ class Site:
             "PYTHONPATH": str(self.checkout),
             "TOY_JOURNAL": str(self.folder / "journal"),
             "VLLM_USE_V1": "1",
+            "TOY_SECONDS_A_WAVE": "0.6" if real else "0.1",  # well above the noise of a step
         }
         runtime_env = {"env_vars": variables, "worker_process_setup_hook": "toy.user_hook"}
         (self.folder / "runtime_env.yaml").write_text(yaml.safe_dump(runtime_env))

@@ -16,7 +16,7 @@ import numpy as np
 
 VOCAB, PAD = 64, 1
 TRACKER = "latest_checkpointed_iteration.txt"
-SECONDS_A_WAVE = 0.1
+SECONDS_A_WAVE = float(os.environ.get("TOY_SECONDS_A_WAVE", 0))
 PEAK_BYTES = 3 * 2**30
 
 

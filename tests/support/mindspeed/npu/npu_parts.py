@@ -18,7 +18,7 @@ ARGS = SimpleNamespace()
 GROUPS = {}
 
 torch.npu = toy.Device()
-torch.Tensor.cuda = lambda tensor: tensor
+torch.Tensor.cuda = torch.Tensor.npu = lambda tensor: tensor
 torch.cuda.current_device = lambda: "cpu"
 torch.cuda.is_available = lambda: "RANK" in os.environ
 
