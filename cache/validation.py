@@ -27,9 +27,7 @@ _SMALLEST_POSITIVE = 1e-12
 _EARLIEST = datetime(2000, 1, 1, tzinfo=timezone.utc)
 
 # No interpolation, no nested keys, and nothing that a shell would expand.
-_OVERRIDE = re.compile(
-    r"\+\+([\w.]+)=(?:[\w.+-]+|\[[\d,]*\]|'[\w.,:/ \[\]-]*')", re.ASCII
-)  # fmt: skip
+_OVERRIDE = re.compile(r"\+\+([\w.-]+)=(?:[\w.+-]+|\[[\d,]*\]|'[\w.,:/ \[\]-]*')", re.ASCII)
 
 # Others divide by these.
 _POSITIVE: dict[type, str] = {

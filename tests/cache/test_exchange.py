@@ -12,6 +12,7 @@ from autotune.cache.listing import Filters, list_studies
 from autotune.cache.store import Cache
 from autotune.core.errors import CacheError, InputError
 from autotune.core.job import WeightsCopy
+from autotune.core.overrides import format_overrides
 from autotune.report.history import study_document
 from autotune.report.page import render
 from support.commands import autotune
@@ -146,6 +147,13 @@ def test_a_bad_file_is_refused(exported, file, spoil, message, monkeypatch):
     file.write_text(spoil(exported))
     with pytest.raises(InputError, match=message):
         read_export(file, writes)
+
+
+@pytest.mark.parametrize("value", [None, True, 8, 0.45, 1e-05, "full", "1,2", (3, 4)])
+def test_every_form_of_override_that_a_plan_writes_is_accepted(exported, file, value):
+    overrides = format_overrides({"a.hyphen-ated_parallel_size": value})
+    file.write_text(changed(exported, "winners.0.overrides", overrides))
+    assert read_export(file, writes)[0].winner.overrides == overrides
 
 
 def places(data, prefix=""):
