@@ -73,7 +73,7 @@ class Builtin:
 
     @cached_property
     def choices(self) -> Choices:
-        return builtin.choices(self._device)
+        return builtin.choices(self._device, self.job.model)
 
     def software(self) -> dict[str, str]:
         return rollout_backend(self._device, self.job.model).software() | installed_versions(
