@@ -55,7 +55,7 @@ class Constants:
     bubble: Annotated[Array, Prior(1, 0.2, cpu=(0.7, 0.5))]  # CPU ranks share idle cores
     head_imbalance: Annotated[Array, Prior(0.6, 1.2)]  # of the output layer, left on one stage
     host_gb_per_second: Annotated[Array, Prior(12, 0.6, cpu=(4, 0.8))]
-    reshard_passes: Annotated[Array, Prior(3, 0.8)]  # times that the weights cross a link
+    reshard_passes: Annotated[Array, Prior(1.2, 0.8)]  # times that the weights cross a link
 
     # Decoding.
     decode_launch_seconds: Annotated[Array, Prior(3e-4, 0.7, cpu=(5e-4, 0.8))]  # one layer

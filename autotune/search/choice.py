@@ -10,7 +10,7 @@ from autotune.search.beliefs import Beliefs
 
 _SHARPNESS = 10  # a plan is worth (the best plan's time / its time) to this power
 _NOISE = 1.05
-_RIVAL_CHANCE = 0.1  # of being faster, above which another rack layout must be tried
+_RIVAL_CHANCE = 0.05  # of being faster, above which another rack layout must be tried
 
 
 class Choice:

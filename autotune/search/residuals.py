@@ -97,7 +97,7 @@ class Residuals:
             np.log(chance / (1 - chance)) + evidence(0, study) - evidence(study) - evidence(0)
             for study, chance in enumerate(trust, start=1)
         ]
-        return np.array([np.inf, *odds])[self._studies]
+        return np.asarray(np.array([np.inf, *odds])[self._studies])
 
 
 def _shared(same_study: NDArray[np.bool_]) -> Array:
