@@ -84,8 +84,8 @@ def cluster_document(topology: Topology) -> dict[str, Any]:
     known = catalogue.find_device(device.name)
     if not known or known.kind != device.kind:
         document["kind"] = device.kind
-    document["memory_gib"] = device.memory_gib
-    document["usable_gib"] = round(min(device.usable_gib, device.memory_gib), 2)
+    document["memory_gib"] = float(device.memory_gib)
+    document["usable_gib"] = round(float(min(device.usable_gib, device.memory_gib)), 2)
     if topology.host_memory_gib:
         document["host_memory_gib"] = round(topology.host_memory_gib, 1)
     document["devices_per_node"] = topology.devices_per_node

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 import ray
+from ray._private import worker as ray_worker
 from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -71,10 +72,13 @@ def connected(address: str) -> Iterator[None]:
         ) from error
     with suppress(ValueError, TypeError):  # off the main thread, or not set from Python
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own handler there
+    # Ray prints the cluster's errors on stdout, whatever log_to_driver says, which breaks --json.
+    printing, ray_worker._worker_logs_enabled = ray_worker._worker_logs_enabled, False
     try:
         yield
     finally:
         ray.shutdown()
+        ray_worker._worker_logs_enabled = printing
 
 
 def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:

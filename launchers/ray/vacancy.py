@@ -49,6 +49,8 @@ class Vacancy:
             for node in by_id.values()
             if (reason := _objection(node, min(devices, per_node)))
         }
+        # A lost node looks busy until Ray gives it up.
+        reasons |= _lost([by_id[node] for node in reasons])
         reasons |= {
             node.id: f"{node.name} is dead"
             for node in nodes
@@ -63,9 +65,9 @@ class Vacancy:
             )
             topology = replace(self._topology, nodes=free)
             placement = bind_or_explain(topology, shape, devices, dict.fromkeys(reasons.values()))
-            if not (lost := silent([by_id[node] for node in placement.nodes])):
+            if not (lost := _lost([by_id[node] for node in placement.nodes])):
                 return placement
-            reasons |= {node.id: f"{node.name} does not answer" for node in lost}
+            reasons |= lost
 
     def _belongs(self, node: RayNode) -> bool:
         """A node that has joined since, such as one restarted, belongs if it is declared alike."""
@@ -74,6 +76,10 @@ class Vacancy:
         sample = self._sample
         alike = (node.resource, node.declared_name) == (sample.resource, sample.declared_name)
         return alike and node.devices >= self._topology.devices_per_node
+
+
+def _lost(nodes: Sequence[RayNode]) -> dict[str, str]:
+    return {node.id: f"{node.name} does not answer" for node in silent(nodes)}
 
 
 def _objection(node: RayNode, devices: int) -> str | None:

@@ -208,7 +208,9 @@ def test_one_machine_has_the_same_fingerprint_with_and_without_ray(cluster, monk
     assert fingerprint(open_session([str(QUICKSTART)]).subject) == with_ray
 
 
-def test_no_racks_go_in_sequence_and_a_lost_node_is_replaced(cluster, check_clean, tmp_path):
+def test_no_racks_go_in_sequence_and_a_lost_node_is_replaced(
+    cluster, check_clean, tmp_path, capfd
+):
     first, second, third = (cluster.add_node() for _ in range(3))
     launcher = open_launcher(only(first, second, third), 2)
 
@@ -226,5 +228,6 @@ def test_no_racks_go_in_sequence_and_a_lost_node_is_replaced(cluster, check_clea
         assert nodes_of_ranks(launcher, launcher.bind(placement.shape(), 2), 2) == (first, third)
         with pytest.raises(PlacementError, match=r"does not answer|is dead"):
             launcher.bind(Placement(), 3)
+    assert capfd.readouterr().out == ""
     eventually(lambda: not running(lingering(tmp_path, 4)))
     check_clean()
