@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Any, TypeVar, cast
 
-from pydantic import TypeAdapter
-
 T = TypeVar("T")
 
 Value = bool | int | float | str | tuple[int, ...] | None
@@ -12,7 +10,9 @@ Value = bool | int | float | str | tuple[int, ...] | None
 
 
 @cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter  # Every command imports this module, even for --help.
+
     return TypeAdapter(kind)
 
 
