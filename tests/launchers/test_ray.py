@@ -136,6 +136,12 @@ def test_four_nodes_go_two_and_two_in_each_order(launcher, check_clean):
     check_clean()
 
 
+def test_nodes_that_the_caller_names_are_kept(cluster, launcher):
+    named = Placement(("c", "a"), (cluster.node_ids[7], cluster.node_ids[1]))
+    with launcher.claim(2, "test"):
+        assert launcher.bind(named, 2) == launcher.bind(named.shape(), 2) == named
+
+
 def test_a_neighbour_is_avoided_and_changes_no_rack(cluster, launcher):
     *_, c0, c1 = cluster.node_ids
     with neighbour(cluster):
