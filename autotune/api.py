@@ -149,7 +149,7 @@ def reuse_or_tune(
                 return earlier
     from autotune.tuner import tune  # Its imports take longer than a hit does.
 
-    return tune(session, Cache(cache, write=True), progress, earlier and earlier.study)
+    return tune(session, Cache(cache, write=True), progress, earlier.study if earlier else None)
 
 
 def _session(

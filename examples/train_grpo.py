@@ -5,12 +5,13 @@ python train_grpo.py --config-name quickstart ++auto_parallel=true  # the stored
 """
 
 import hydra
+from omegaconf import DictConfig
 
 import autotune
 
 
 @hydra.main(config_path=".", config_name="quickstart", version_base=None)
-def main(config):
+def main(config: DictConfig) -> None:
     actor, generate = config.actor_config, config.generate_config
     print(
         f"training TP {actor.tensor_model_parallel_size},",

@@ -15,9 +15,9 @@ class Settings(BaseModel):
     trainer: str | None = None  # default: told from the config
     device: DeviceKind | None = None  # default: the NPUs or GPUs found
     device_memory_gib: PositiveFloat | None = None
-    max_trials: int = Field(8, ge=1, le=1000)  # confirming trials come on top
+    max_trials: int = Field(default=8, ge=1, le=1000)  # confirming trials come on top
     max_minutes: PositiveFloat = 240
-    steps: int = Field(2, ge=1, le=100)  # counted steps in a trial
+    steps: int = Field(default=2, ge=1, le=100)  # counted steps in a trial
     nodes: tuple[str, ...] = ()
     pin: dict[str, Any] = {}
     on_miss: Literal["predict", "tune", "keep", "fail"] = "predict"
@@ -27,4 +27,4 @@ class Settings(BaseModel):
     model: str | None = None  # a Hugging Face name or folder, for its shape
     weights: str | None = None  # the same, for its shape and its safetensors
     response_lengths: tuple[PositiveInt, ...] = ()
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)

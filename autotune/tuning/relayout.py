@@ -39,7 +39,7 @@ def try_other_layouts(
     """A provisional winner, or a confirmed one on converted weights, or nothing."""
     for trial in searching.searched(bench):
         free.observe(trial)
-    if not is_promising(free, winner and winner.plan, problem):
+    if not is_promising(free, winner.plan if winner else None, problem):
         return []
     for trial in _on_random_weights(bench):
         free.observe(trial)
