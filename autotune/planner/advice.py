@@ -156,10 +156,14 @@ def _obstacles(problem: Problem, space: Space) -> list[str]:
 
 def _looser_scopes(scope: Scope) -> list[Scope]:
     """Gives up first what is cheapest to change."""
-    loss = {name: value for name, value in scope.pins.items() if name in _REWEIGHTING}
+    loss = _loss_pins(scope)
     ladder = [scope, replace(scope, pins=loss), replace(scope, pins={})]
     ladder += [replace(scope, pins=loss, layout={}), replace(scope, pins={}, layout={})]
     return [one for index, one in enumerate(ladder) if one not in ladder[:index]]
+
+
+def _loss_pins(scope: Scope) -> dict[str, Value]:
+    return {name: value for name, value in scope.pins.items() if name in _REWEIGHTING}
 
 
 def _caveats(problem: Problem, plan: Plan) -> list[str]:
@@ -183,7 +187,7 @@ def _caveats(problem: Problem, plan: Plan) -> list[str]:
 def _other_device_counts(problem: Problem) -> Iterator[str]:
     job, topology = problem.job, problem.topology
     per_node = topology.devices_per_node
-    pins = {name: value for name, value in job.scope.pins.items() if name in _REWEIGHTING}
+    pins = _loss_pins(job.scope)
     # Batches and heads mostly divide by powers of two, so even fewer devices may help.
     power = 1 << (job.devices.bit_length() - 1)
     counts = {base * factor for base in (power, job.devices) for factor in _DEVICE_FACTORS}

@@ -111,7 +111,6 @@ class PairMemory:
     error: Floats
     serves: Flags  # the KV cache holds one sequence
     fits: Flags  # with headroom, so we may propose it
-    overflows: Flags  # by more than the model's error
 
     @property
     def highest(self) -> Floats:
@@ -176,7 +175,6 @@ def pair_memory(problem: Problem, train: TrainMemory, rollout: RolloutMemory) ->
         train.error,
         serves,
         fits=serves & host_fits & (np.maximum(passes, others) <= safe_gib(problem)),
-        overflows=~host_fits | (np.maximum(passes - train.error, others) > topology.capacity_gib),
     )
 
 

@@ -27,7 +27,6 @@ class Split:
     tp: Floats
     sp: Floats  # ranks that divide the tokens between TP regions: tp, or 1
     cp: Floats
-    ulysses: Floats
     expert_shards: Floats
     selective: Floats
 
@@ -38,13 +37,12 @@ class Split:
                 plan.tp,
                 plan.tp if plan.sp else 1,
                 plan.cp,
-                plan.cp > 1 and plan.cp_algorithm == "ulysses",
                 plan.expert_shards,
                 plan.recompute == "selective",
             )
             for plan in plans
         ]
-        return cls(*np.array(rows, dtype=float).reshape(len(plans), 6).T)
+        return cls(*np.array(rows, dtype=float).reshape(len(plans), 5).T)
 
 
 def columns(values: Sequence[object], *names: str) -> Floats:

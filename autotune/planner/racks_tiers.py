@@ -76,8 +76,3 @@ def _leaves_rack(racks: tuple[str, ...], devices_per_node: int, size: int, strid
         for rank in range(0, len(racks) * devices_per_node - stride, step)
         if rank % block < block - stride
     )
-
-
-def ranks_in_node(devices_per_node: int, size: int, stride: int = 1) -> int:
-    """How many ranks of such a group share a node."""
-    return min(size, -(-devices_per_node // stride))

@@ -45,7 +45,7 @@ def predict_all(
         if getattr(problem.job.configured, role):
             view = role_problem(problem, role)
             own = [getattr(plan, role) or getattr(view.job.configured, role) for plan in plans]
-            beside = time.role_seconds(view, view.job.model, own)
+            beside = time.role_seconds(view, own)
             seconds["log_probs"] = np.maximum(seconds["log_probs"], beside)
     errors = time.relative_error(problem, plans, memory.kv_tokens)
     return [

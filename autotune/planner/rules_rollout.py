@@ -8,7 +8,7 @@ from autotune.planner.divisors import divisors, one_of
 from autotune.planner.margins import safe_gib, size_text
 from autotune.planner.memory_rollout import engine_memory, least_kv_tokens
 from autotune.planner.memory_state import resident_gib
-from autotune.planner.rules_train import split_widths
+from autotune.planner.rules_train import split_widths, working_tp_sizes
 
 _POSITIVE = ("tp", "ep", "engine_dp", "dcp", "max_num_seqs", "max_num_batched_tokens")
 
@@ -190,6 +190,4 @@ def _shares_kv_heads(problem: Problem, tp: int) -> bool:
 
 
 def _tp_sizes(problem: Problem) -> str:
-    model = problem.job.model
-    common = gcd(model.heads, problem.job.devices, *split_widths(problem).values())
-    return one_of(tp for tp in divisors(common) if _shares_kv_heads(problem, tp))
+    return working_tp_sizes(problem, _shares_kv_heads)

@@ -1,5 +1,6 @@
 """What megatron-core asks of a training plan, whichever trainer drives it."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from math import gcd
 
@@ -250,6 +251,11 @@ def split_widths(problem: Problem) -> dict[str, int]:
     return widths
 
 
+def working_tp_sizes(problem: Problem, suits_kv_heads: Callable[[Problem, int], bool]) -> str:
+    common = gcd(problem.job.model.heads, problem.job.devices, *split_widths(problem).values())
+    return one_of(tp for tp in divisors(common) if suits_kv_heads(problem, tp))
+
+
 def _micro_batches(plan: TrainPlan, name: str, size: int, samples: int) -> str | None:
     if not divides(plan.dp, samples):
         return None
@@ -275,9 +281,7 @@ def _splits_kv_heads(problem: Problem, tp: int) -> bool:
 
 
 def _tp_sizes(problem: Problem) -> str:
-    model = problem.job.model
-    common = gcd(model.heads, problem.job.devices, *split_widths(problem).values())
-    return one_of(tp for tp in divisors(common) if _splits_kv_heads(problem, tp))
+    return working_tp_sizes(problem, _splits_kv_heads)
 
 
 def _slots(problem: Problem, plan: TrainPlan) -> int:

@@ -75,9 +75,8 @@ def layer_weights(model: ModelShape) -> LayerWeights:
 
 
 def stages(model: ModelShape, plan: TrainPlan) -> tuple[Stage, ...]:
-    return _stages(
-        model.layers, _dense_layers(model), plan.pp, plan.vpp, plan.stage_layers, plan.noop_layers
-    )
+    dense = dense_layer_count(model)
+    return _stages(model.layers, dense, plan.pp, plan.vpp, plan.stage_layers, plan.noop_layers)
 
 
 @lru_cache(maxsize=1024)
@@ -145,12 +144,12 @@ def kv_bytes_per_token(model: ModelShape, plan: RolloutPlan) -> float:
     return model.layers * width * model.bytes_per_value / plan.dcp
 
 
-def _dense_layers(model: ModelShape) -> int:
+def dense_layer_count(model: ModelShape) -> int:
     return min(model.experts.dense_layers, model.layers) if model.experts else model.layers
 
 
 def _whole(model: ModelShape) -> Stage:
-    dense = _dense_layers(model)
+    dense = dense_layer_count(model)
     return Stage(0, dense, model.layers - dense, first=True, last=True)
 
 

@@ -77,7 +77,7 @@ def role_plan(problem: Problem, role: Role, funnel: Funnel) -> TrainPlan | None:
     plans = funnel.sift(kind, view, candidates, rules)
     peaks = role_peak_gib(view, plans)
     plans = _within(kind, plans, peaks, safe_gib(problem), funnel)
-    return plans[int(role_seconds(view, view.job.model, plans).argmin())] if plans else None
+    return plans[int(role_seconds(view, plans).argmin())] if plans else None
 
 
 def role_peak_gib(view: Problem, plans: Sequence[TrainPlan]) -> Floats:
@@ -193,7 +193,7 @@ def _forward_sizes(
         return chosen
     sized = [plan for _, _, plan in options]
     excess = np.maximum(train_memory(problem, sized).log_probs - safe_gib(problem), 0)
-    for index in np.lexsort((role_seconds(problem, problem.job.model, sized), excess)):
+    for index in np.lexsort((role_seconds(problem, sized), excess)):
         owner, changes, _ = options[index]
         if len(chosen[owner]) < (1 if excess[index] else keep):
             chosen[owner].append(changes)

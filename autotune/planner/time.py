@@ -1,13 +1,11 @@
 """The time model: seconds of each phase of a step, from a plan's shape alone."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from autotune.core.measurement import PHASES, Phase, Probe
-from autotune.core.model import ModelShape
 from autotune.core.plan import Placement, Plan, RolloutPlan, TrainPlan
 from autotune.core.problem import Problem
 from autotune.planner.time_constants import (
@@ -48,13 +46,10 @@ def relative_error(problem: Problem, plans: Sequence[Plan], kv_tokens: ArrayLike
 
 
 def training_seconds(
-    problem: Problem,
-    plans: Sequence[TrainPlan],
-    placements: Sequence[Placement] | None = None,
-    probes: Sequence[Probe] = (),
+    problem: Problem, plans: Sequence[TrainPlan], probes: Sequence[Probe] = ()
 ) -> Array:
     """All of a step that the training plan alone decides."""
-    table = train_table(problem, plans, placements or [Placement()] * len(plans))
+    table = train_table(problem, plans, [Placement()] * len(plans))
     lengths, constants = expected_lengths(problem.job.workload), _fitted(problem, probes)
     seconds = update_seconds(problem, table, lengths, constants)
     if problem.job.workload.max_response_tokens:
@@ -72,23 +67,18 @@ def rollout_seconds(problem: Problem, plans: Sequence[RolloutPlan], kv_tokens: A
     return generation_seconds(problem, table, running, lengths, constants).reshape(running.shape)
 
 
-def role_seconds(problem: Problem, model: ModelShape, plans: Sequence[TrainPlan]) -> Array:
+def role_seconds(problem: Problem, plans: Sequence[TrainPlan]) -> Array:
     """The forward pass of a reference or reward model on its own devices."""
-    role = replace(problem, job=replace(problem.job, model=model))
-    table = train_table(role, plans, [Placement()] * len(plans))
-    constants = median_constants(problem)
-    return np.ravel(forward_seconds(role, table, expected_lengths(role.job.workload), constants))
+    table = train_table(problem, plans, [Placement()] * len(plans))
+    lengths, constants = expected_lengths(problem.job.workload), median_constants(problem)
+    return np.ravel(forward_seconds(problem, table, lengths, constants))
 
 
 def phase_draws(
-    problem: Problem,
-    plans: Sequence[Plan],
-    kv_tokens: ArrayLike,
-    constants: Constants,
-    lengths: Lengths | None = None,
+    problem: Problem, plans: Sequence[Plan], kv_tokens: ArrayLike, constants: Constants
 ) -> dict[Phase, Array]:
     """A row for each draw of the constants, a column for each plan. Absent phases take 0."""
-    lengths = lengths or expected_lengths(problem.job.workload)
+    lengths = expected_lengths(problem.job.workload)
     placements = [plan.placement for plan in plans]
     train = train_table(problem, [plan.train for plan in plans], placements)
     update = update_seconds(problem, train, lengths, constants)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.core.problem import Problem
-from autotune.planner.shards import layer_weights, longest_sequence
+from autotune.planner.shards import dense_layer_count, layer_weights, longest_sequence
 from autotune.planner.time_constants import Array, Constants
 from autotune.planner.time_kernels import (
     attention_width,
@@ -100,7 +100,7 @@ def _stages(
 ) -> tuple[Array, Array]:
     """Seconds of one micro-batch on the slowest stage, and on all stages together."""
     model, layout = problem.job.model, plans.layout
-    dense_layers = min(model.experts.dense_layers, model.layers) if model.experts else model.layers
+    dense_layers = dense_layer_count(model)
     expert_layers = model.layers - dense_layers
     dense, expert = (
         _layer(problem, plans, batch, c, backward, links, routed) if count else np.zeros(1)

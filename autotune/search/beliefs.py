@@ -60,7 +60,7 @@ class Beliefs:
 
     @cached_property
     def speed(self) -> SpeedBelief:
-        series = timings.trial_series(0, self.problem, self.trials)
+        series = timings.trial_series(self.problem, self.trials)
         series += timings.probe_series(self.problem, [probe for probe, _ in self.probes])
         for number, study in enumerate(self.earlier, start=1):
             series += [replace(one, study=number) for one in study.series]

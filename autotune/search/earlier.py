@@ -20,7 +20,7 @@ class Earlier:
 
     @cached_property
     def series(self) -> list[Series]:
-        return trial_series(0, self.problem, self.trials)
+        return trial_series(self.problem, self.trials)
 
     @property
     def failures_and_runs(self) -> list[Trial]:

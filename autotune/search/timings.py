@@ -65,7 +65,7 @@ def at_size(problem: Problem, prompts: int | None) -> Problem:
     return replace(problem, job=replace(problem.job, workload=workload))
 
 
-def trial_series(study: int, problem: Problem, trials: Sequence[Trial]) -> list[Series]:
+def trial_series(problem: Problem, trials: Sequence[Trial]) -> list[Series]:
     lengths, usable, series = measured_lengths(problem, trials), timed_trials(trials), []
     for prompts in dict.fromkeys(trial.request.prompts for trial in usable):
         sized = at_size(problem, prompts)
@@ -77,7 +77,7 @@ def trial_series(study: int, problem: Problem, trials: Sequence[Trial]) -> list[
         )
         if timings:
             batch, _ = describe(sized, [trial.request.plan for trial in group])
-            series.append(Series(study, batch, lengths, timings))
+            series.append(Series(0, batch, lengths, timings))
     return series
 
 

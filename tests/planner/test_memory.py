@@ -6,6 +6,7 @@ import pytest
 from autotune.core.measurement import Probe
 from autotune.core.model import Lora
 from autotune.core.workload import Kernels
+from autotune.planner import advice
 from autotune.planner.margins import safe_gib
 from autotune.planner.memory import MemoryConstants, rollout_memory, train_memory
 from autotune.planner.ranking import plan_memory
@@ -120,8 +121,8 @@ def test_an_engine_that_never_sleeps_keeps_its_share_during_the_update():
 
 
 def test_too_little_host_ram_is_an_overflow():
-    problem = make_problem(topology=make_topology(host_memory_gib=16))
-    assert plan_memory(problem, [make_plan(train=SPLIT)]).overflows[0]
+    problem = make_problem(plan=make_plan(train=SPLIT), topology=make_topology(host_memory_gib=16))
+    assert any("host RAM" in overflow for overflow in advice.check(problem).overflows)
 
 
 def test_a_tiny_cap_on_cpu_loses_only_the_headroom():

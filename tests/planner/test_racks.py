@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from autotune.core.plan import Placement, RolloutPlan, TrainPlan
 from autotune.planner.racks import bind, layouts
-from autotune.planner.racks_tiers import group_tier, ranks_in_node, rollout_tiers, train_tiers
+from autotune.planner.racks_tiers import group_tier, rollout_tiers, train_tiers
 from support.jobs import make_topology
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
@@ -180,4 +180,3 @@ def test_tiers_of_a_plan():
     assert (tiers.tp, tiers.cp, tiers.pp, tiers.dp) == ("node", "node", "rack", "cross_rack")
     assert rollout_tiers(placement, 8, RolloutPlan(tp=4, engine_dp=4)) == ("node", "cross_rack")
     assert group_tier(Placement(), 8, 16) == "rack"
-    assert [ranks_in_node(8, 4, stride) for stride in (1, 4, 16)] == [4, 2, 1]

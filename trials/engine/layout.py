@@ -51,7 +51,6 @@ class Layout:
             self.pp_rank: int = parallel_state.get_pipeline_model_parallel_rank()
             self.cp_rank: int = parallel_state.get_context_parallel_rank()
             self.dp_rank: int = parallel_state.get_data_parallel_rank()
-            self.ep_rank: int = parallel_state.get_expert_model_parallel_rank()
             self.etp_rank: int = parallel_state.get_expert_tensor_parallel_rank()
             self.tp_group = parallel_state.get_tensor_model_parallel_group()
             self.cp_group = parallel_state.get_context_parallel_group()
