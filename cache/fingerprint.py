@@ -24,6 +24,16 @@ class Fingerprint:
     topology: str
     workload: str  # with the trainer's name, since one trainer's work is not another's
 
+    @property
+    def columns(self) -> dict[str, str]:
+        """The hashes, under the names of their columns in the table of studies."""
+        return {
+            "fingerprint": self.hash,
+            "model_key": self.model,
+            "topology_key": self.topology,
+            "workload_key": self.workload,
+        }
+
 
 def fingerprint(subject: Subject) -> Fingerprint:
     sections = _plain(_sections(subject), with_defaults=False)

@@ -27,10 +27,6 @@ class Hit:
     study: str
     winner: Winner
     finished: datetime
-    max_trials: int
-    max_minutes: float
-    stop_reason: str
-    software: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ EMPTY = Lookup(differences=("the cache holds no studies yet",))
 
 
 def lookup(connection: sa.Connection, subject: Subject) -> Lookup:
-    keys = _keys(subject)
+    keys = fingerprint(subject).columns
     hits = _hits(list(_covering(connection, keys["fingerprint"], subject.scope)), subject.scope)
     same_work = [load(Study, row.record) for row in _newest(connection, keys, NEAR[1])]
     older = [study for study in same_work if study.subject.software != subject.software]
@@ -64,7 +60,7 @@ def lookup(connection: sa.Connection, subject: Subject) -> Lookup:
 
 def near_ids(connection: sa.Connection, subject: Subject, limit: int) -> list[int]:
     """Studies of the same model, nearest first, then of the same work on the same devices."""
-    keys = _keys(subject)
+    keys = fingerprint(subject).columns
     ways = [shared for shared in NEAR if shared != ("topology_key",)]
     rows = (row for shared in ways for row in _newest(connection, keys, shared) if row.trials)
     return list(dict.fromkeys(row.id for row in rows))[:limit]
@@ -72,17 +68,7 @@ def near_ids(connection: sa.Connection, subject: Subject, limit: int) -> list[in
 
 def matching_ids(connection: sa.Connection, subject: Subject) -> list[int]:
     """The newest studies with the same fingerprint, in any scope."""
-    return [row.id for row in _newest(connection, _keys(subject), NEAR[0])]
-
-
-def _keys(subject: Subject) -> dict[str, str]:
-    keys = fingerprint(subject)
-    return {
-        "fingerprint": keys.hash,
-        "model_key": keys.model,
-        "topology_key": keys.topology,
-        "workload_key": keys.workload,
-    }
+    return [row.id for row in _newest(connection, fingerprint(subject).columns, NEAR[0])]
 
 
 def _newest(connection: sa.Connection, keys: dict[str, str], shared: tuple[str, ...]) -> list[Any]:
@@ -112,15 +98,7 @@ def _covering(connection: sa.Connection, wanted: str, request: Scope) -> Iterato
 
 def _hits(candidates: list[Study], request: Scope) -> tuple[Hit, ...]:
     hits = [
-        Hit(
-            study.name,
-            winner,
-            study.finished,
-            study.max_trials,
-            study.max_minutes,
-            study.stop_reason,
-            study.subject.software,
-        )
+        Hit(study.name, winner, study.finished)
         for study in candidates
         if study.finished and study.subject.scope.covers(request)
         for winner in study.winners

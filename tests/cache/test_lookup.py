@@ -19,7 +19,8 @@ def test_a_finished_study_is_a_hit_and_reads_back_whole(any_cache, location):
     reader = Cache(location)
     found = reader.lookup(make_subject())
     (hit,) = found.hits
-    assert (hit.study, hit.winner, hit.max_trials) == (study.name, study.winner, 8)
+    assert (hit.study, hit.winner) == (study.name, study.winner)
+    assert reader.study(hit.study).max_trials == 8
     assert (found.differences, found.stale) == ((), ())
     assert reader.study(study.name[:5]) == reader.study("latest") == study
 
