@@ -1,6 +1,8 @@
 """Which back end generates in the built-in engine. Reads package metadata, so it is quick."""
 
 import os
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
@@ -71,9 +73,11 @@ def _builds(device: DeviceKind, model: ModelShape) -> bool:
     return model.family != "qwen2" or model.head_dim * model.heads == model.hidden
 
 
-def installed_versions(*packages: str) -> dict[str, str]:
+def installed_versions(*packages: str, path: Sequence[str] = ()) -> dict[str, str]:
+    """Of those that are installed. `path` is the import path of another interpreter."""
+    folders = list(path or sys.path)
     return {
         package: found.version
         for package in packages
-        if (found := next(iter(metadata.distributions(name=package)), None))
+        if (found := next(iter(metadata.distributions(name=package, path=folders)), None))
     }

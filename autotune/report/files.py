@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from autotune.cache.files import write_whole
 from autotune.cache.store import Cache
 from autotune.core.errors import InputError
 
 
 def write_output(path: Path, text: str, source: Cache) -> None:
-    """A full disk leaves any earlier file as it was."""
     content = text.encode(errors="backslashreplace")
     stored = source.database.location.path
     try:
@@ -15,13 +15,7 @@ def write_output(path: Path, text: str, source: Cache) -> None:
             raise InputError(f"{path} is the cache itself. Name another file.")
         if path.exists() and not path.is_file():  # such as /dev/stdout
             path.write_bytes(content)
-            return
-        target = path.resolve()
-        partial = target.with_name(f".{target.name}.partial")
-        try:
-            partial.write_bytes(content)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            write_whole(path.resolve(), content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None

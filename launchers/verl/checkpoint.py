@@ -1,11 +1,11 @@
 """The checkpoint that a run will resume from, and its layout."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from autotune.cache.files import write_whole
 from autotune.config.files import read_text
 from autotune.config.keys import Keys
 from autotune.core.codec import Value
@@ -56,11 +56,9 @@ def record_layout(keys: Keys, layout: Layout) -> None:
     values: dict[str, Value] = {key: getattr(layout, name) for name, key in DEGREES.items()}
     values[STAGE_PATTERN] = "|".join(f"t*{layers}" for layers in layout.stage_layers) or None
     file = _save_folder(keys) / RECORD
-    draft = file.with_suffix(f".{os.getpid()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps(values, indent=2) + "\n")
-        draft.replace(file)
+        write_whole(file, f"{json.dumps(values, indent=2)}\n".encode())
     except OSError as error:
         raise SetupError(
             f"cannot record the layout in {file.parent}: {error.strerror}; "

@@ -4,10 +4,10 @@ import json
 import subprocess
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
 
 from autotune.core.errors import SetupError
+from autotune.trials.backend import installed_versions
 
 _ENGINES = ("megatron-core", "mindspeed", "vllm", "vllm-ascend")
 # `-c` searches the same places as the training command's `-m`, the working folder included.
@@ -31,11 +31,7 @@ class Installation:
         return self.folder
 
     def versions(self) -> dict[str, str]:
-        found = {
-            name: package.version
-            for name in _ENGINES
-            for package in reversed(list(distributions(name=name, path=list(self.search_path))))
-        }
+        found = installed_versions(*_ENGINES, path=self.search_path)
         # A checkout that is run in place has this file, but no package metadata.
         file = self.folder and self.folder / "version" / "version"
         return {"verl": file.read_text().strip() if file and file.is_file() else "unknown"} | found
