@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
 from autotune.config.scope import scope_for
@@ -22,6 +21,7 @@ from autotune.launchers.mindspeed_rl.recipe import Recipe
 from autotune.launchers.mindspeed_rl.rules import choices_for, rules_for
 from autotune.launchers.mindspeed_rl.sections import Sections
 from autotune.launchers.mindspeed_rl.weights import Weights
+from autotune.trials.backend import installed_versions
 
 NAME = "mindspeed-rl"
 _PLANNED_STAGES = ("ray_grpo", "ray_dapo")
@@ -66,10 +66,7 @@ class MindSpeedRl:
     def software(self) -> dict[str, str]:
         checkout = self._recipe.checkout
         versions = {NAME: checkout.digest()} if checkout else {}
-        for name in _ENGINES:
-            if installed := next(iter(metadata.distributions(name=name)), None):
-                versions[name] = installed.version
-        return versions
+        return versions | installed_versions(*_ENGINES)
 
     def overrides(self, plan: Plan) -> dict[str, Value]:
         return overrides(self._recipe, plan)

@@ -33,6 +33,11 @@ class Recipe:
         self.parts = sections.tuned_parts
         self.check_memory = sections.generate.flag("auto_parallel_check_memory", True)
 
+    @property
+    def auto_parallel(self) -> bool:
+        """Whether start-up is asked to choose any part of the plan."""
+        return any(map(self.sections.flagged, self.parts))
+
     def tokenizer(self, part: Part = "train") -> Path:
         """The Hugging Face folder, which also holds the config that vLLM reads."""
         return self.folder / self.sections.megatron(part).text("tokenizer_name_or_path", "unset")

@@ -1,10 +1,10 @@
 """What a launch leaves beside `save`, so that a restart needs no cache."""
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.cache.files import write_whole
 from autotune.config.files import read_text
 from autotune.core.codec import decode, encode
 from autotune.core.errors import InputError
@@ -50,9 +50,4 @@ def read_record(save: Path) -> Record | None:
 def write_record(save: Path, record: Record) -> None:
     file = record_file(save)
     file.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        unfinished.write_text(json.dumps(encode(record), indent=2) + "\n")
-        unfinished.replace(file)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    write_whole(file, f"{json.dumps(encode(record), indent=2)}\n".encode())

@@ -37,7 +37,7 @@ class Weights:
         self.folders = dict(self.named)
         self.reference_folder = self.named_reference
         self.record: Record | None = None  # of this very run, once it has saved
-        if self.save and any(map(recipe.sections.flagged, recipe.parts)):
+        if self.save and recipe.auto_parallel:
             self._follow(self.save, read_record(self.save))
         self.checkpoints = {
             part: checkpoint

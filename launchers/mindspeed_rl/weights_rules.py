@@ -44,7 +44,7 @@ def weights_load_under_written_sizes(weights: Weights, problem: Problem) -> str 
     recipe = weights.recipe
     for part, checkpoint in weights.checkpoints.items():
         written = Layout.of(getattr(recipe.plan, part))
-        replaced = any(map(recipe.sections.flagged, recipe.parts))
+        replaced = recipe.auto_parallel
         if written != checkpoint.layout and not replaced and not weights.typed_against(part):
             return (
                 f"the config has {written}, but the weights at {checkpoint.folder} have "
