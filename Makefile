@@ -19,7 +19,7 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/pip install --quiet --no-deps --target $(STAGE) .
 	cd $(STAGE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache -p autotune -p hydra_plugins.autotune_hook
-	cd $(STAGE) && PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache --config $(CURDIR)/pyproject.toml
+	cd $(STAGE) && PYTHONPATH=. $(abspath $(BIN))/lint-imports --no-cache $(CURDIR)/pyproject.toml
 
 test-vllm:
 	tests/vllm/setup.sh .venv-vllm

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from omegaconf import DictConfig, OmegaConf
 
 from autotune.cache.store import Cache
-from autotune.config.load import make_config, resolve_composed
+from autotune.config.load import make_config
 from autotune.core.errors import InputError, NoPlanError
 from autotune.core.measurement import TrialRequest
 from autotune.launchers.session import Session, open_session
@@ -163,4 +163,4 @@ def _session(
     if overrides:
         raise InputError("overrides go with a file; set the keys of a composed config yourself")
     composed = config if isinstance(config, DictConfig) else OmegaConf.create(dict(config))
-    return Session(make_config(resolve_composed(composed)), cluster_file)
+    return Session(make_config(composed), cluster_file)

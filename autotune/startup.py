@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from autotune.cache.store import Cache
+from autotune.config.interpolation import links
 from autotune.config.keys import Keys
 from autotune.config.load import make_config, resolve_composed
 from autotune.core.codec import Value
@@ -76,7 +77,9 @@ def start(
     flags = [key for key in ours if key.endswith(FLAG) and key not in IGNORED_FLAGS]
     changes: dict[str, Value] = {}
     if any(Keys(values).flag(key) for key in flags) and not os.environ.get(IN_TRIAL):
-        session = Session(make_config(values, path, overrides, command))
+        session = Session(
+            replace(make_config(values, path, overrides, command), links=links(config))
+        )
         choice = choose(session, cache)
         plan = _placed(session, choice.plan)
         changes = session.trainer.overrides(plan)

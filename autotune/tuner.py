@@ -39,7 +39,10 @@ def tune(
         problem = with_measured_links(session, cache, progress)
         with cache.record(session.subject, settings.max_trials, settings.max_minutes) as recorder:
             _begin(recorder, extends, progress)
-            prober = Prober(session, cache.probes(session.subject), recorder.add_probe, progress)
+            # An earlier study's failed probe may have met a neighbour's process.
+            sound = [probe for probe in cache.probes(session.subject) if probe.status == "ok"]
+            known = [*sound, *recorder.study.probes]
+            prober = Prober(session, known, recorder.add_probe, progress)
             baseline = _baseline(problem, prober, progress)
             own = (recorder.study.name, extends and extends.name)
             earlier = [study for study in cache.near(session.subject) if study.name not in own]
@@ -103,7 +106,9 @@ def _begin(recorder: Recorder, extends: Study | None, progress: Progress) -> Non
         # The confirming trials run again, as the weights and the nodes may have changed since.
         held = [trial.request for trial in study.trials]
         for trial in extends.trials:
-            if trial.request.purpose == "screen" and trial.request not in held:
+            request = trial.request
+            allowed = request.plan.obeys(study.subject.scope.pins)
+            if request.purpose == "screen" and allowed and request not in held:
                 recorder.add_trial(replace(trial, copied_from=trial.copied_from or extends.name))
 
 

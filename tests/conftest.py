@@ -1,7 +1,13 @@
+import os
 import shutil
 import tempfile
 
 import pytest
+
+from support.ray_cluster import STAY_ON_LOOPBACK
+
+# Ray reads these when it is imported. Without them it swaps 127.0.0.1 for the host's own address.
+os.environ.update(STAY_ON_LOOPBACK)
 
 
 @pytest.fixture(scope="session", autouse=True)

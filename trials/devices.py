@@ -55,14 +55,14 @@ def import_torch(kind: DeviceKind) -> None:
         import_module("torch")
     except ImportError as error:
         raise SetupError(
-            f"torch cannot be imported ({error}). Install it: pip install 'grpo-autotune[engine]'"
+            f"torch cannot be imported ({error}). Install autotune's engine extra"
         ) from error
     if kind == "npu":
         try:
             import_module("torch_npu")
         except (ImportError, OSError, RuntimeError) as error:
             raise SetupError(
-                f"torch_npu cannot be imported ({error}). Install 'grpo-autotune[npu]' and CANN, "
+                f"torch_npu cannot be imported ({error}). Install the npu extra and CANN, "
                 "then source CANN's set_env.sh."
             ) from error
 

@@ -21,10 +21,29 @@ class Unresolved(str):
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     """Plain data, without Hydra's own section."""
-    keys = [str(key) for key in config if key != "hydra"]
-    raw: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, keys))
+    raw = _raw(config)
     _check_expansion(raw)
     return {key: _resolved(config, key, raw[key]) for key in raw}
+
+
+def links(config: DictConfig) -> dict[str, tuple[str, ...]]:
+    return {
+        ".".join(path): tuple(".".join(source) for source in _sources(path, value))
+        for path, value in _walk((), _raw(config))
+        if isinstance(value, str) and "${" in value
+    }
+
+
+def _raw(config: DictConfig) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(config)
+    return {key: value for key, value in values.items() if key != "hydra"}
+
+
+def _sources(path: KeyPath, text: str) -> list[KeyPath]:
+    return [
+        (*(path[: -len(dots)] if dots else ()), *name.split("."))
+        for dots, name in _REFERENCE.findall(text)
+    ]
 
 
 def _resolved(parent: Any, key: Any, raw: Any) -> Any:
@@ -53,10 +72,7 @@ def _check_expansion(raw: dict[str, Any]) -> None:
         path = pending.pop()
         value = nodes.get(path)
         if isinstance(value, str):
-            pending += [
-                (*(path[: -len(dots)] if dots else ()), *name.split("."))
-                for dots, name in _REFERENCE.findall(value)
-            ]
+            pending += _sources(path, value)
         else:
             pending += [(*path, name) for name, _ in _children(value)]
     raise InputError(

@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from autotune.config.files import parse_yaml, read_text, validated
-from autotune.config.interpolation import resolve
+from autotune.config.interpolation import links, resolve
 from autotune.core.errors import InputError
 from autotune.core.job import Config
 from autotune.core.settings import Settings
@@ -28,20 +28,23 @@ def load_config(arguments: Sequence[str]) -> Config:
     path, overrides = Path(arguments[0]), tuple(arguments[1:])
     read_text(path)  # Hydra's own complaint about a missing file lists its whole search path.
     path = path.absolute()
-    return make_config(resolve_composed(_compose(path, overrides)), path, overrides)
+    return make_config(_compose(path, overrides), path, overrides)
 
 
 def make_config(
-    values: dict[str, Any],
+    config: DictConfig | dict[str, Any],
     path: Path | None = None,
     overrides: Sequence[str] = (),
     command: Sequence[str] = (),
 ) -> Config:
+    """A dict is already resolved."""
+    values = config if isinstance(config, dict) else resolve_composed(config)
+    linked = {} if isinstance(config, dict) else links(config)
     section = values.get("autotune")
     if isinstance(section, dict):  # A key left empty means its default, as in trainers' configs.
         section = {key: value for key, value in section.items() if value is not None}
     settings = validated(Settings, {} if section is None else section, "autotune")
-    return Config(values, path, tuple(overrides), tuple(command), settings)
+    return Config(values, path, tuple(overrides), tuple(command), settings, linked)
 
 
 def resolve_composed(config: DictConfig) -> dict[str, Any]:

@@ -37,6 +37,8 @@ def scope_for(
                     f"autotune.pin sets {name} to {value}, but {cause.format(others[name])}"
                 )
         pins[name] = value
+    # No search changes it, and saved optimizer state depends on it.
+    pins.setdefault("train.zero_stage", configured.train.zero_stage)
     return Scope(tuple(parts), pins, dict(layout))
 
 

@@ -20,6 +20,8 @@ class Config:
     overrides: tuple[str, ...] = ()  # typed on the command line; already in `values`
     command: tuple[str, ...] = ()  # the training command, where it is known
     settings: Settings = field(default_factory=Settings)
+    links: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each key that is an interpolation, the keys that it takes its value from."""
 
 
 @dataclass(frozen=True)

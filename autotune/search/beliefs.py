@@ -133,9 +133,10 @@ class Beliefs:
 
     @cached_property
     def ran(self) -> dict[Plan, None]:
-        """Plans that were timed and never failed, in order."""
+        """Plans that were timed and never failed, in order. One that breaks a pin cannot win."""
         timed = (trial.request.plan for trial in self.trials if trial.measurement.timed)
-        return dict.fromkeys(plan for plan in timed if plan not in self._ruled_out)
+        pins = self.problem.job.scope.fixed
+        return dict.fromkeys(p for p in timed if p not in self._ruled_out and p.obeys(pins))
 
     @cached_property
     def _ruled_out(self) -> set[object]:

@@ -12,15 +12,18 @@ from autotune.cache.recorder import Recorder
 from autotune.cache.store import Cache
 from autotune.core.errors import SetupError
 from autotune.core.measurement import Measurement, Prediction, TrialRequest
+from autotune.core.overrides import format_overrides
 from autotune.core.plan import Plan
 from autotune.core.study import Trial
 from autotune.core.text import describe_plan
 from autotune.launchers.session import Session
+from autotune.launchers.trainers import writes
 from autotune.search.optuna_study import TrialLog
 from autotune.search.search import Search
 from autotune.tuning.progress import Progress
 
 ATTEMPTS_AFTER_LOST_NODES = 3
+MAY_BE_CHANCE = ("communication_timeout", "hang", "crashed")
 START_UP_ALLOWANCE_SECONDS = 300
 SLOWDOWN_ALLOWED = {"screen": 5, "confirm": 5, "longest": 30}  # over the slowest good trial
 
@@ -76,7 +79,21 @@ class Bench:
     def once(self, request: TrialRequest, check: Check | None = None, after: int = -1) -> Trial:
         """Runs the request, unless a trial numbered above `after` already did."""
         done = [trial for trial in self.like(request, [request.purpose]) if trial.number > after]
-        return done[0] if done else self.run(request, check=check)
+        trial = done[0] if done else self.run(request, check=check)
+        # Every verdict rests on the user's plan, so a failure that may be chance is tried again.
+        if trial.baseline and trial.measurement.status in MAY_BE_CHANCE:
+            return done[1] if done[1:] else self.run(request, check=check)
+        return trial
+
+    def ran_just_now(self, trial: Trial) -> bool:
+        """Whether this process ran it. The weights may have changed since an earlier sitting."""
+        return trial.number >= len(self.recorder.study.trials) - self.trials_run
+
+    def overrides(self, plan: Plan) -> tuple[str, ...]:
+        """As stored, for display: only the keys that are a plan's own."""
+        values = self.session.trainer.overrides(plan)
+        name = self.session.job.trainer
+        return format_overrides({key: values[key] for key in values if writes(name, key)})
 
     def run(
         self,
@@ -93,10 +110,13 @@ class Bench:
             measurement = self._measure(request)
             if check and measurement.status == "ok" and (reason := check(measurement)):
                 measurement = replace(measurement, status="wrong_result", reason=reason)
-            overrides = self.session.overrides(request.plan)
             is_baseline = request.plan == self.baseline
+            if not is_baseline and self._keeps_failing(request, measurement):
+                measurement = replace(measurement, status="crashed")
             trial = self.recorder.add_trial(
-                Trial(0, request, measurement, predicted, is_baseline, overrides)
+                Trial(
+                    0, request, measurement, predicted, is_baseline, self.overrides(request.plan)
+                )
             )
             with self._cache.explaining_failures():
                 self._optuna.tell(trial)
@@ -113,6 +133,17 @@ class Bench:
             f"a node was lost in {ATTEMPTS_AFTER_LOST_NODES} trials running "
             f"({measurement.reason}); mend the cluster, and the same command resumes"
         )
+
+    def _keeps_failing(self, request: TrialRequest, measurement: Measurement) -> bool:
+        """A fault that comes back for one plan, where others run, is that plan's after all."""
+        allowed = {"broken_setup": 1, "node_lost": ATTEMPTS_AFTER_LOST_NODES - 1}
+        trials, status = self.recorder.study.trials, measurement.status
+        if status not in allowed or not any(trial.measurement.timed for trial in trials):
+            return False
+        same = [
+            t for t in trials if (t.request.plan, t.measurement.status) == (request.plan, status)
+        ]
+        return len(same) >= allowed[status]
 
     def _measure(self, request: TrialRequest) -> Measurement:
         session, study = self.session, self.recorder.study

@@ -64,14 +64,14 @@ def choose_winner(bench: Bench, problem: Problem, finalists: Sequence[Plan]) -> 
 
 def confirming_trial(bench: Bench, request: TrialRequest, after: int = -1) -> Trial:
     """At full size. It fails if the plan computes something else than the baseline."""
-    baseline = measure_baseline(bench)
-    reference = baseline.measurement if baseline else None
-    precision = bench.session.job.model.precision
-    return bench.once(
-        replace(request, purpose="confirm"),
-        lambda measurement: judge.disagreement(measurement, reference, precision),
-        after,
-    )
+    reference = _latest_baseline(bench)
+
+    def check(measurement: Measurement) -> str | None:
+        if reference and not bench.ran_just_now(reference):
+            return None  # The baseline that follows this trial decides.
+        return _disagreement(bench, measurement, reference)
+
+    return bench.once(replace(request, purpose="confirm"), check, after)
 
 
 def measure_twice(bench: Bench, request: TrialRequest) -> Measured | None:
@@ -79,11 +79,15 @@ def measure_twice(bench: Bench, request: TrialRequest) -> Measured | None:
     trial = confirming_trial(bench, request)
     if trial.measurement.status != "ok":
         return None
-    baseline = measure_baseline(bench, after=trial.number)
-    if len(_timings(bench, request)) < 2 or (baseline and _moved(trial, baseline)):
+    baseline = measure_baseline(bench, after=trial.number) or _latest_baseline(bench)
+
+    def sound() -> bool:
+        found = trial.measurement
+        return found.status == "ok" and not _disagreement(bench, found, baseline)
+
+    if len(_timings(bench, request)) < 2 or (baseline and _moved(trial, baseline)) or not sound():
         trial = confirming_trial(bench, request, after=trial.number)
-    sound = trial.measurement.status == "ok"
-    return Measured(request, _timings(bench, request)) if sound else None
+    return Measured(request, _timings(bench, request)) if sound() else None
 
 
 def fits_whole_run(bench: Bench, request: TrialRequest, limit_gib: float) -> bool:
@@ -101,7 +105,7 @@ def as_winner(bench: Bench, measured: Measured, copy: WeightsCopy | None = None)
     plan = measured.request.plan
     return Winner(
         plan=plan,
-        overrides=bench.session.overrides(plan),
+        overrides=bench.overrides(plan),
         trials=tuple(trial.number for trial in measured.trials),
         baseline_trials=tuple(trial.number for trial in baseline),
         tokens_per_second=judge.speed(measured.measurements),
@@ -114,7 +118,10 @@ def as_winner(bench: Bench, measured: Measured, copy: WeightsCopy | None = None)
 
 def other_rack_layouts(bench: Bench, winner: Winner) -> list[Winner]:
     """The winner's settings wherever else they ran, for days when its own layout is not free."""
-    plans = dict.fromkeys(trial.request.plan for trial in bench.trials)
+    failed = [
+        t.request.plan for t in bench.trials if t.measurement.status not in ("ok", "stopped")
+    ]
+    plans = dict.fromkeys(t.request.plan for t in bench.trials if t.request.plan not in failed)
     requests = [
         bench.request(plan)
         for plan in plans
@@ -145,6 +152,16 @@ def _keep_baseline(bench: Bench) -> Winner | None:
     if not fits_whole_run(bench, first.request, limit_gib=float("inf")):
         return None
     return as_winner(bench, Measured(first.request, _timings(bench, first.request)))
+
+
+def _latest_baseline(bench: Bench) -> Trial | None:
+    timings = _timings(bench, bench.request(bench.baseline)) if bench.baseline else ()
+    return timings[-1] if timings else None
+
+
+def _disagreement(bench: Bench, measurement: Measurement, baseline: Trial | None) -> str | None:
+    reference = baseline.measurement if baseline else None
+    return judge.disagreement(measurement, reference, bench.session.job.model.precision)
 
 
 def _timings(bench: Bench, request: TrialRequest) -> tuple[Trial, ...]:

@@ -26,7 +26,7 @@ def best_predicted(session: Session, progress: Progress) -> tuple[Plan, str]:
     space = build_space(problem)
     prober = Prober(session, (), lambda probe: None, progress)
     with ExitStack() as claim:
-        for attempt in range(MAX_PROBED):
+        for attempt in range(MAX_PROBED + 1):
             plans = rank(problem, space, MAX_PROBED, prober.probes).plans
             best = next((each for each in plans if not prober.objection(each.plan)), None)
             if best is None:
@@ -46,8 +46,9 @@ def best_predicted(session: Session, progress: Progress) -> tuple[Plan, str]:
                 except SetupError as busy:
                     prober.enabled = False
                     progress.note(f"Memory is predicted, as probes cannot run: {busy}")
-            if not prober.probe(best.plan, partial(list, [each.plan for each in plans])):
-                memory = "probed" if prober.enabled else "predicted"
+            rivals = partial(list, [each.plan for each in plans])
+            if attempt == MAX_PROBED or not prober.probe(best.plan, rivals):
+                memory = "probed" if best.probed else "predicted"
                 faster = f", {1 + gain:.2f}x the configured one" if works else ""
                 return best.plan, f"the best predicted plan{faster} (its memory was {memory})"
     if works:

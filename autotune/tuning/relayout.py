@@ -55,7 +55,8 @@ def try_other_layouts(
         return []
     if not problem.job.settings.convert:
         return [provisional]
-    return [_converted(bench, provisional, winner, problem) or provisional]
+    confirmed = _converted(bench, provisional, winner, problem)
+    return [confirmed] if confirmed else []
 
 
 def _next_layout(bench: Bench, prober: Prober, free: Search, problem: Problem) -> Plan | None:
@@ -85,7 +86,7 @@ def _provisional(bench: Bench, best: Trial, winner: Winner | None) -> Winner | N
     folder = trainer.job.settings.convert or "NEW_FOLDER"
     return Winner(
         plan=plan,
-        overrides=bench.session.overrides(plan),
+        overrides=bench.overrides(plan),
         trials=(best.number,),
         baseline_trials=(against.number,) if against else (),
         tokens_per_second=judge.speed([best.measurement]),

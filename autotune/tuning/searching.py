@@ -65,18 +65,22 @@ def finalists(bench: Bench, search: Search) -> list[Plan]:
         if parts_ran and all(trial.request.plan != best for trial in trials):
             trials.append(confirming_trial(bench, bench.request(best)))
             search.observe(trials[-1])
-    plans = dict.fromkeys(t.request.plan for t in trials if t.measurement.status == "ok")
+    pins = bench.session.job.scope.fixed
+    sound = (t.request.plan for t in trials if t.measurement.timed)
+    plans = [plan for plan in dict.fromkeys(sound) if plan.obeys(pins)]
 
     def seconds(plan: Plan) -> float:
         # A gain too small to confirm is not worth the confirming trials.
         return search.predict(plan).step_seconds / (1 + MIN_GAIN * (plan == bench.baseline))
 
-    return sorted(plans, key=seconds)
+    only_the_baseline_ran = all(trial.baseline for trial in trials)
+    return sorted(plans, key=seconds) or (search.ranked(1) if only_the_baseline_ran else [])
 
 
 def searched(bench: Bench) -> list[Trial]:
     """The search's own trials. Leaving the rest out lets a resumed study decide as before."""
-    first_baseline = [trial for trial in bench.trials if trial.baseline][:1]
+    own = [trial for trial in bench.trials if trial.baseline]
+    first_baseline = ([trial for trial in own if trial.measurement.timed] or own)[:1]
     screens = [trial for trial in bench.trials if trial.request.purpose == "screen"]
     return first_baseline + [trial for trial in screens if not trial.request.random_weights]
 

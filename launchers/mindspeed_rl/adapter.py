@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.config.load import load_config
 from autotune.config.scope import scope_for
 from autotune.core.codec import Value
 from autotune.core.errors import InputError
@@ -38,7 +39,8 @@ class MindSpeedRl:
                 f"{' and '.join(_PLANNED_STAGES)}, and runs trials of ray_grpo"
             )
         if config.path is None and (typed := read_arguments(config.command)):
-            config = replace(config, path=typed[0])
+            links = load_config([str(typed[0]), *typed[1]]).links
+            config = replace(config, path=typed[0], links=links)
         self._recipe = recipe = Recipe(config, checkout=find_checkout(config))
         self._weights = weights = Weights(recipe)
         self.rules = rules_for(recipe, weights)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autotune.config.keys import Keys
 from autotune.core.codec import Value
 from autotune.core.plan import PARTS, Part, Plan, RolloutPlan, TrainPlan
 from autotune.launchers.mindspeed_rl.dispatch import dispatches
@@ -47,7 +48,8 @@ def overrides(recipe: Recipe, plan: Plan) -> dict[str, Value]:
         else:
             values |= _role(recipe, part, getattr(plan, part))
     values |= _in("rl_config", _dispatch_resets(recipe, plan, parts))
-    return {recipe.sections.spelled(key): value for key, value in values.items()}
+    values = {recipe.sections.spelled(key): value for key, value in values.items()}
+    return _unlinked(recipe, values) | values
 
 
 def mask_type(recipe: Recipe, part: Part, plan: TrainPlan) -> str | None:
@@ -56,6 +58,17 @@ def mask_type(recipe: Recipe, part: Part, plan: TrainPlan) -> str | None:
         return None
     resets = recipe.sections.megatron(part).flag("reset_attention_mask")
     return "general" if plan.cp_algorithm == "ulysses" and resets else "causal"
+
+
+def _unlinked(recipe: Recipe, values: dict[str, Value]) -> dict[str, Value]:
+    """A key that interpolates one that the plan changes keeps the value that it has now."""
+    written = Keys(recipe.config.values)
+    changed = {key for key, value in values.items() if written.raw(key) != value}
+    return {
+        key: written.raw(key)
+        for key, sources in recipe.config.links.items()
+        if changed.intersection(sources) and isinstance(written.raw(key), int | float)
+    }
 
 
 def _in(section: str, values: dict[str, Value]) -> dict[str, Value]:

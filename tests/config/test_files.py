@@ -142,7 +142,7 @@ def test_a_bad_override_is_refused(override):
 
 def test_a_pin_may_be_typed_on_the_command_line():
     scope = job_of(QUICKSTART, "++autotune.pin.train.pp=2")[4]
-    assert scope.pins == {"train.pp": 2}
+    assert scope.pins["train.pp"] == 2
 
 
 def test_a_pin_that_contradicts_the_command_line_is_refused():

@@ -37,7 +37,10 @@ class Script(Progress):
         job = self.session.job
         layout = {f"train.{name}": value for name, value in layout.items()}
         self.session.job = replace(
-            job, scope=replace(job.scope, pins={"train.micro_batch": 1}, layout=layout)
+            job,
+            scope=replace(
+                job.scope, pins=job.scope.pins | {"train.micro_batch": 1}, layout=layout
+            ),
         )
         self.session.trainer.converter = Converter()
         return self

@@ -162,3 +162,16 @@ def test_bad_settings_stop_the_program_although_hydra_swallows_errors(tmp_path):
     done = hydra_program(tmp_path, *QUICKSTART_ARGUMENTS, "++auto_parallel=1", "++autotune.pim=1")
     assert (done.returncode, done.stdout) == (2, "")
     assert "did you mean pin" in done.stderr
+
+
+def test_another_optimizer_sharding_is_a_miss(stored):
+    config = quickstart("megatron_training.use_distributed_optimizer=false")
+    assert not autotune.lookup(config)["hit"]
+
+
+def test_a_key_that_interpolates_a_tuned_one_keeps_its_value(stored):
+    config = quickstart("auto_parallel=true")
+    config.megatron_training.num_query_groups = "${actor_config.tensor_model_parallel_size}"
+    autotune.apply(config)
+    assert config.actor_config.tensor_model_parallel_size == 1
+    assert config.megatron_training.num_query_groups == 2

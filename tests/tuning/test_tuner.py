@@ -179,3 +179,59 @@ def test_a_resumed_run_is_never_tried_in_another_layout(cache_path):
     script.session.job = replace(script.session.job, resuming=True)
     script.run(cache_path)
     assert {request.plan.train.tp for request in script.requests} == {2}
+
+
+def test_a_pin_that_the_best_plan_breaks_still_gets_a_winner(cache_path):
+    def twist(request, measurement):
+        return taking(measurement, 1e-3) if script.is_own(request.plan) else measurement
+
+    for budget in (1, 6):
+        script = Script("++autotune.pin.train.pp=2", f"autotune.max_trials={budget}", twist=twist)
+        assert script.run(cache_path, force=True).plan.train.pp == 2
+
+
+def test_one_chance_failure_of_the_users_plan_does_not_store_a_slower_one(cache_path):
+    def twist(request, measurement):
+        if not script.is_own(request.plan):
+            return taking(measurement, 0.5 if request.purpose == "screen" else 2.0)
+        second = sum(script.is_own(each.plan) for each in script.requests) == 2
+        return Measurement("communication_timeout") if second else taking(measurement, 1.0)
+
+    script = Script(twist=twist)
+    assert script.is_own(script.run(cache_path).plan)
+
+
+def test_a_study_resumed_on_other_weights_judges_against_those(cache_path):
+    def interrupt(request, measurement):
+        if len(first.requests) == 2:
+            raise KeyboardInterrupt
+        return replace(measurement, log_probs={"trainer": (-3.0, -2.0, -1.0)})
+
+    first = Script(twist=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        first.run(cache_path)
+    assert Script().run(cache_path).winner.gain > 1.05
+
+
+def test_a_fault_that_only_one_plan_meets_does_not_block_the_study(cache_path):
+    faulty = []
+
+    def twist(request, measurement):
+        if request.purpose == "screen" and faulty in ([], [request.plan]):
+            faulty[:] = [request.plan]
+            return Measurement("broken_setup", reason="no ring attention kernel")
+        return measurement
+
+    with pytest.raises(SetupError):
+        Script(twist=twist).run(cache_path)
+    assert Script(twist=twist).run(cache_path).winner.plan != faulty[0].shape()
+
+
+def test_a_rejected_conversion_is_dropped_and_not_tried_again(cache_path):
+    def twist(request, measurement):
+        return Measurement("wrong_result") if request.weights_copy else measurement
+
+    script = Script("++autotune.convert=copy", twist=twist).tie_to_weights(tp=2, pp=1)
+    outcome = script.run(cache_path)
+    assert (outcome.plan.train.tp, outcome.provisional) == (2, None)
+    assert script.run(cache_path).source == "cache"

@@ -136,7 +136,6 @@ def _load(kind: DeviceKind) -> None:
         adapt_megatron(kind)
     except ImportError as error:
         raise SetupError(
-            f"megatron-core cannot be imported ({error}). "
-            "Install it: pip install 'grpo-autotune[engine]'"
+            f"megatron-core cannot be imported ({error}). Install autotune's engine extra"
         ) from error
     gc.freeze()  # going through torch's own objects would make each collection a long pause

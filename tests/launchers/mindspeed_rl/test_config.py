@@ -160,11 +160,12 @@ def test_an_untuned_part_is_pinned_and_none_of_its_keys_is_written(tmp_path):
 )
 def test_a_typed_key_pins_its_settings(tmp_path, typed, pins):
     changes = {"autotune.allow_loss_reweighting": True}
-    assert open_job(tmp_path, changes, [typed]).job.scope.pins == pins
+    assert open_job(tmp_path, changes, [typed]).job.scope.pins == pins | {"train.zero_stage": 1}
 
 
 def test_settings_that_reweight_the_loss_are_pinned_by_default(tmp_path):
-    assert open_job(tmp_path).job.scope.pins == {"train.micro_batch": 1, "train.token_budget": 0}
+    held = {"train.micro_batch": 1, "train.token_budget": 0, "train.zero_stage": 1}
+    assert open_job(tmp_path).job.scope.pins == held
 
 
 def test_the_users_own_plan_keeps_what_a_plan_cannot_hold(tmp_path):

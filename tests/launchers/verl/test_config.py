@@ -43,7 +43,7 @@ def test_a_command_is_composed_from_the_package_that_it_would_run(checkout, tmp_
     trainer = trainers.open_trainer(config)
     train = trainer.job.configured.train
     assert (trainer.job.trainer, train.tp, train.pp, train.dp) == ("verl", 4, 2, 1)
-    assert trainer.job.scope.pins == {}
+    assert trainer.job.scope.pins == {"train.zero_stage": 1}
     assert trainer.software()["verl"] == "0.0.1"
 
 
@@ -214,7 +214,7 @@ def test_batching_is_held_where_it_would_rescale_the_loss(tmp_path):
     pins = stand_in_trainer(tmp_path, mode).job.scope.pins
     assert (pins["train.micro_batch"], pins["train.token_budget"]) == (1, 0)
     for freeing in (f"{ACTOR}.loss_scale_factor=1024", "+autotune.allow_loss_reweighting=true"):
-        assert stand_in_trainer(tmp_path, mode, freeing).job.scope.pins == {}
+        assert stand_in_trainer(tmp_path, mode, freeing).job.scope.pins == {"train.zero_stage": 1}
 
 
 def test_pinning_keeps_the_users_own_verl_modules(tmp_path, monkeypatch):
