@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.core.codec import encode
 from autotune.core.errors import InputError
-from autotune.core.measurement import Prediction, Probe
+from autotune.core.measurement import NO_ROOM, Prediction, Probe
 from autotune.core.plan import RolloutPlan, TrainPlan
 from autotune.core.problem import Problem
 from autotune.launchers.session import Session
@@ -40,7 +40,7 @@ def propose(session: Session, top: int = 10, probe: bool = False) -> Proposal:
         warnings.append("auto_parallel_check_memory is false, so memory comes from the formula")
     elif probe and ranking.plans:
         ranking, probes = _probed(session, space, ranking, top)
-        failed = (one for one in probes if one.status not in ("ok", "oom", "kv_cache_too_small"))
+        failed = (one for one in probes if one.status not in ("ok", *NO_ROOM))
         warnings += dict.fromkeys(f"a probe gave no result: {one.reason}" for one in failed)
 
     removed, remedies = space.funnel, []

@@ -8,7 +8,7 @@ from time import monotonic
 
 from autotune.core.job import Job
 from autotune.core.launcher import Launcher, Rank, RankError
-from autotune.core.measurement import PHASES, Probe, TrialRequest
+from autotune.core.measurement import NO_ROOM, PHASES, Probe, TrialRequest
 from autotune.core.model import ModelShape
 from autotune.core.plan import RolloutPlan, TrainPlan
 from autotune.planner.shards import longest_sequence, stages
@@ -16,8 +16,6 @@ from autotune.trials.builtin import cannot_build
 from autotune.trials.engine.work import Work, engine_task, work_for
 
 DEADLINE_SECONDS = 600.0
-
-_SHORTAGES = ("oom", "kv_cache_too_small")
 
 
 def run_probes(
@@ -88,7 +86,7 @@ def _worst(probes: Sequence[Probe]) -> Probe:
     seconds = sum(probe.wall_seconds for probe in probes)
     if failed := [probe for probe in probes if probe.status != "ok"]:
         return replace(
-            max(failed, key=lambda probe: probe.status in _SHORTAGES), wall_seconds=seconds
+            max(failed, key=lambda probe: probe.status in NO_ROOM), wall_seconds=seconds
         )
     highest = max(probes, key=lambda probe: max(probe.peak_gib.values()))
     return replace(

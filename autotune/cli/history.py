@@ -11,6 +11,7 @@ import typer
 from autotune.cli.options import CacheLocation, Json
 from autotune.cli.output import print_json, print_table, say
 from autotune.core.errors import InputError
+from autotune.core.measurement import SOUND
 
 if TYPE_CHECKING:
     from autotune.core.study import Study
@@ -183,7 +184,7 @@ def _print_trials(study: "Study") -> None:
     say("Measured seconds and peak memory. Columns in brackets were predicted.", "dim")
     for trial in study.trials:
         found = trial.measurement
-        if found.status not in ("ok", "stopped"):
+        if found.status not in SOUND:
             say()
             say(f"Trial {trial.number}: {outcome(trial)}: {found.reason}", "yellow")
             for line in found.log_tail.splitlines()[-_LOG_LINES:]:

@@ -23,6 +23,8 @@ Status = Literal[
     "node_lost",  # not the plan's fault
     "broken_setup",  # no plan can run
 ]
+SOUND: tuple[Status, ...] = ("ok", "stopped")
+NO_ROOM: tuple[Status, ...] = ("oom", "kv_cache_too_small")  # on the device
 
 Purpose = Literal[
     "screen",  # a candidate, perhaps on a smaller batch
@@ -72,7 +74,7 @@ class Measurement:
 
     @property
     def timed(self) -> bool:
-        return self.status in ("ok", "stopped") and bool(self.steps)
+        return self.status in SOUND and bool(self.steps)
 
     @property
     def step_seconds(self) -> float | None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.core.measurement import Phase, Probe
+from autotune.core.measurement import NO_ROOM, Phase, Probe
 from autotune.core.plan import RolloutPlan, TrainPlan
 from autotune.core.problem import Problem
 from autotune.core.workload import Kernels
@@ -32,7 +32,6 @@ _DENSE_ERROR = 0.08
 _EXPERT_ERROR = 0.2
 
 _TELLING = ("ok", "oom")  # other probes say nothing about memory
-_NO_ROOM = ("oom", "kv_cache_too_small")
 
 state_settings = attrgetter(
     "tp", "pp", "cp", "ep", "dp", "etp", "ep_spans_tp", "vpp", "stage_layers", "noop_layers",
@@ -135,7 +134,7 @@ def rollout_memory(
     if not problem.choices.kv_on_demand:
         return memory
     peaks = {one.rollout: one.peak_gib.get("rollout", np.nan) for one in probes}
-    peaks |= {one.rollout: np.inf for one in probes if one.status in _NO_ROOM}
+    peaks |= {one.rollout: np.inf for one in probes if one.status in NO_ROOM}
     peak = np.minimum([peaks.get(plan, np.nan) for plan in plans], memory.share)
     probed = np.maximum(peak - memory.weights, 0)
     return replace(memory, working=np.where(np.isnan(peak), memory.working, probed))

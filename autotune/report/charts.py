@@ -6,7 +6,7 @@ from html import escape
 from itertools import accumulate
 from typing import Any
 
-from autotune.core.measurement import PHASES, Phase
+from autotune.core.measurement import PHASES, SOUND, Phase
 from autotune.core.study import Study, Trial
 from autotune.core.text import describe_rollout, describe_train, printable
 from autotune.report.history import funnel, outcome, peak_gib, role
@@ -117,7 +117,7 @@ def _groups(study: Study) -> list[tuple[str, str, set[int]]]:
 
 
 def _failures(study: Study) -> Figure:
-    failed = [(t, 0.0) for t in study.trials if t.measurement.status not in ("ok", "stopped")]
+    failed = [(t, 0.0) for t in study.trials if t.measurement.status not in SOUND]
     marker = {"symbol": "x", "size": 10, "color": _FAILED}
     trace = _trace(study, "scatter", "failed", failed, "", marker=marker, cliponaxis=False)
     return trace | {"hovertemplate": "%{hovertext}<extra></extra>"}

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from autotune.core.measurement import Phase, Probe
+from autotune.core.measurement import NO_ROOM, SOUND, Phase, Probe
 from autotune.core.plan import Plan
 from autotune.core.problem import Problem
 from autotune.core.study import Trial
@@ -24,7 +24,6 @@ from autotune.search.speed import SpeedBelief
 Side = Literal["train", "rollout"]
 
 _RECOMBINED = 24  # of the latest plans that ran
-_MEMORY_FAILURES = ("oom", "kv_cache_too_small")
 _BLAME: dict[Phase | None, dict[Side, float]] = {
     "rollout": {"rollout": 1},
     "reshard": {"train": 0.7, "rollout": 0.7},
@@ -145,11 +144,11 @@ class Beliefs:
         safe = safe_gib(self.problem)
         for probe, exact in self.probes:
             tight = probe.train and max(probe.peak_gib.values(), default=0) > safe
-            if exact and (tight or probe.status in _MEMORY_FAILURES):
+            if exact and (tight or probe.status in NO_ROOM):
                 out.add(probe.train or probe.rollout)
         for trial in self.trials:
             plan, found = trial.request.plan, trial.measurement
-            if found.status in ("ok", "stopped"):
+            if found.status in SOUND:
                 continue
             out.add(plan)
             # A lost link may be the placement's fault, and a rollout's memory its partner's.
@@ -183,14 +182,14 @@ class Beliefs:
             *self.trials,
             *(trial for study in self.earlier for trial in study.failures_and_runs),
         ]
-        if all(trial.measurement.status in ("ok", "stopped") for trial in trials):
+        if all(trial.measurement.status in SOUND for trial in trials):
             return dict.fromkeys(("train", "rollout"), (np.zeros((0, 0)), np.zeros(0)))
         batch, footprint = describe(self.problem, [trial.request.plan for trial in trials])
         # An overflow that memory cannot explain counts as a failure of its kind.
         surprise = self.fit.chances(footprint, np.zeros(len(trials), bool)).mean(axis=0)
         statuses = np.array([trial.measurement.status for trial in trials])
-        ran = np.isin(statuses, ("ok", "stopped"))
-        weight = np.where(np.isin(statuses, _MEMORY_FAILURES), surprise * (surprise > 0.3), ~ran)
+        ran = np.isin(statuses, SOUND)
+        weight = np.where(np.isin(statuses, NO_ROOM), surprise * (surprise > 0.3), ~ran)
         generates = self.problem.job.workload.max_response_tokens > 0
         phases = [t.measurement.failed_phase if generates else "update" for t in trials]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autotune.core.job import WeightsCopy
-from autotune.core.measurement import Measurement, TrialRequest
+from autotune.core.measurement import SOUND, Measurement, TrialRequest
 from autotune.core.plan import Plan
 from autotune.core.problem import Problem
 from autotune.core.study import Trial, Winner
@@ -118,9 +118,7 @@ def as_winner(bench: Bench, measured: Measured, copy: WeightsCopy | None = None)
 
 def other_rack_layouts(bench: Bench, winner: Winner) -> list[Winner]:
     """The winner's settings wherever else they ran, for days when its own layout is not free."""
-    failed = [
-        t.request.plan for t in bench.trials if t.measurement.status not in ("ok", "stopped")
-    ]
+    failed = [t.request.plan for t in bench.trials if t.measurement.status not in SOUND]
     plans = dict.fromkeys(t.request.plan for t in bench.trials if t.request.plan not in failed)
     requests = [
         bench.request(plan)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from autotune.core.measurement import Probe
+from autotune.core.measurement import NO_ROOM, Probe
 from autotune.core.plan import Plan, RolloutPlan, TrainPlan
 from autotune.launchers.session import Session
 from autotune.trials.probe import run_probes
@@ -52,7 +52,7 @@ class Prober:
             return None
         for part in (plan.train, plan.rollout):
             probe = self._by_plan.get(part)
-            if probe and probe.status in ("oom", "kv_cache_too_small"):
+            if probe and probe.status in NO_ROOM:
                 return probe.reason or probe.status
         return None
 
