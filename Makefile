@@ -6,7 +6,7 @@ STAGE := build/installed
 .PHONY: quickstart test test-vllm lint bench
 
 quickstart: $(VENV)/engine.stamp
-	$(BIN)/autotune run examples/quickstart.yaml
+	RAY_ADDRESS=local $(BIN)/autotune run examples/quickstart.yaml
 
 test: lint
 	$(BIN)/pytest
@@ -24,6 +24,29 @@ lint: $(VENV)/dev.stamp
 test-vllm:
 	tests/vllm/setup.sh .venv-vllm
 	.venv-vllm/bin/pytest tests/vllm
+
+# AUTOTUNE_SWEEPS is a folder of public sweeps and MINDSPEED_RL_PATH a checkout; see docs/benchmarks.md.
+bench: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/cache.py
+	$(BIN)/python benchmarks/planning.py $(if $(MINDSPEED_RL_PATH),--checkout $(MINDSPEED_RL_PATH))
+	$(BIN)/python benchmarks/memory.py tests/data/one_rank_h100.csv
+	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/search.py --timing
+ifdef AUTOTUNE_SWEEPS
+	$(BIN)/python benchmarks/memory.py $(AUTOTUNE_SWEEPS)/simumax_b200.csv
+	$(BIN)/python benchmarks/memory.py $(AUTOTUNE_SWEEPS)/ultrascale_nanotron*.csv
+	$(BIN)/python benchmarks/time_model.py $(filter-out %_memory_only.csv,$(wildcard $(AUTOTUNE_SWEEPS)/*.csv))
+	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/ultrascale_nanotron.csv
+	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/vtrain_megatron_deepspeed.csv --only ^multi
+	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/rapidllm_uci_4xa100.csv
+endif
+	$(BIN)/python benchmarks/faults.py
+	for job in quickstart smollm2; do \
+		rm -f build/bench.db; \
+		bash -c "time $(BIN)/autotune run examples/$$job.yaml --cache build/bench.db" || exit; \
+	done
+	$(BIN)/python benchmarks/racks
 
 $(VENV)/%.stamp: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -18,8 +18,8 @@ LOG_PROBS = {"trainer": (-1.0, -5.0, -9.0), "rollout": (-1.0, -5.0, -9.0)}
 class Script(Progress):
     """Plans take the time that the planner predicts. `twist` may change any measurement."""
 
-    def __init__(self, *overrides, twist=lambda request, measurement: measurement):
-        self.session = quick_session(*overrides)
+    def __init__(self, *overrides, twist=lambda request, measurement: measurement, session=None):
+        self.session = session or quick_session(*overrides)
         self.session.trainer.run_trial = self._run_trial
         self.own = self.session.job.configured
         self.twist = twist
