@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+from omegaconf import OmegaConf
 
 import autotune as api
 from support.commands import COMMAND, QUICKSTART, ROOT, autotune
@@ -89,3 +90,19 @@ def test_the_example_script_trains_with_the_stored_plan(first_run, tmp_path):
     assert result.json["study"] in done.stderr
     assert f"training TP {result.json['plan']['train']['tp']}," in done.stdout
     assert "step 3" in done.stdout
+
+
+def test_under_a_cap_that_only_some_plans_fit_no_trial_overflows(cache_path):
+    cap_gib = 0.02
+    too_big = ["actor_config.micro_batch_size=8", "actor_config.tensor_model_parallel_size=1"]
+    config = OmegaConf.merge(
+        OmegaConf.load(QUICKSTART),
+        OmegaConf.from_dotlist([*too_big, f"autotune.device_memory_gib={cap_gib}"]),
+        {"autotune": {"max_trials": 2, "steps": 1}},
+    )
+    result = api.run(config)
+    study = api.history(result["study"])
+    assert result["baseline_tokens_per_second"] is None
+    assert "oom" in [probe["status"] for probe in study["probes"]]
+    assert {trial["status"] for trial in study["trials"]} <= {"ok", "stopped"}
+    assert 0 < study["trials"][-1]["peak_gib"] < cap_gib
