@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from autotune.core.plan import Plan
 from autotune.core.problem import Problem
 from autotune.core.study import Trial
 from autotune.planner.margins import safe_gib
+from autotune.planner.ranking import plan_memory
 from autotune.planner.time_constants import Array
 from autotune.planner.time_lengths import Lengths
 from autotune.search import failures, features, timings
@@ -99,8 +101,9 @@ class Beliefs:
         proven = np.array([plan.train in self._proven for plan in plans])
         runs = self._chance_to_run("train", batch) * self._chance_to_run("rollout", batch)
         chance = self.fit.chances(footprint, proven) * runs
+        ruled_out = self._ruled_out | self._probed_too_big(plans)
         for column, plan in enumerate(plans):
-            if plan in self._ruled_out or {plan.train, plan.rollout} & self._ruled_out:
+            if plan in ruled_out or {plan.train, plan.rollout} & ruled_out:
                 chance[:, column] = 0
             elif plan in self.ran:
                 chance[:, column] = 1
@@ -159,6 +162,16 @@ class Beliefs:
             elif found.failed_phase == "rollout" and found.status in ("crashed", "refused"):
                 out.add(plan.rollout)
         return out
+
+    def _probed_too_big(self, plans: Sequence[Plan]) -> set[object]:
+        """Untried pairs whose parts each fit alone, by exact probes, but not side by side."""
+        exact = [probe for probe, is_exact in self.probes if is_exact and probe.status == "ok"]
+        probed = {probe.train or probe.rollout for probe in exact}
+        pairs = [p for p in plans if {p.train, p.rollout} <= probed and p not in self.ran]
+        # Probes tell nothing of the memory that vLLM works in.
+        if not pairs or not self.problem.choices.kv_on_demand:
+            return set()
+        return set(compress(pairs, ~plan_memory(self.problem, pairs, exact).fits))
 
     @cached_property
     def _proven(self) -> set[object]:
