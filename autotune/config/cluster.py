@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from autotune.config.files import read_yaml, suggestion, validated
 from autotune.core.errors import InputError
@@ -16,8 +16,17 @@ from autotune.planner import catalogue
 MAX_NODES = 16_384
 MAX_DEVICES_PER_NODE = 128
 
-Count = Annotated[int, Field(ge=1, le=MAX_NODES, strict=True)]
-Figure = Annotated[float, Field(ge=1e-3, le=1e6, strict=True)]
+
+def _no_flag(value: Any) -> Any:
+    """pydantic would take `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_flag)]
+Count = Annotated[Whole, Field(ge=1, le=MAX_NODES)]
+Figure = Annotated[float, BeforeValidator(_no_flag), Field(ge=1e-3, le=1e6)]
 
 _TIERS: tuple[Tier, ...] = ("node", "rack", "cross_rack")
 
@@ -26,7 +35,7 @@ class ClusterFile(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     device: str = Field(min_length=1, max_length=200)
-    devices_per_node: int | None = Field(None, ge=1, le=MAX_DEVICES_PER_NODE, strict=True)
+    devices_per_node: Whole | None = Field(None, ge=1, le=MAX_DEVICES_PER_NODE)
     racks: dict[str, Count] | None = Field(None, min_length=1)
     nodes: Count | None = None  # in all; those beyond `racks` have no rack
     kind: DeviceKind | None = None

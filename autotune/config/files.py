@@ -59,6 +59,7 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
         faults = []
         for fault in error.errors():
             key = ".".join(map(str, fault["loc"]))
+            message = fault["msg"].removeprefix("Value error, ")
             if fault["type"] == "extra_forbidden":
                 faults.append(f"unknown key {key}; {suggestion(key, list(model.model_fields))}")
             elif fault["type"] == "missing":
@@ -66,9 +67,9 @@ def validated(model: type[Model], data: Any, where: str) -> Model:
             elif fault["type"] == "model_type":
                 faults.append(f"{key or 'it'} must hold keys, not {fault['input']!r:.60}")
             elif not key:
-                faults.append(fault["msg"].removeprefix("Value error, "))
+                faults.append(message)
             else:
-                faults.append(f"{key} is {fault['input']!r:.60}: {fault['msg'].lower()}")
+                faults.append(f"{key} is {fault['input']!r:.60}: {message.lower()}")
         raise InputError(f"{where}: {'; '.join(faults[:5])}") from error
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
 
 from autotune.core.topology import DeviceKind
 
@@ -28,3 +28,8 @@ class Settings(BaseModel):
     weights: str | None = None  # the same, for its shape and its safetensors
     response_lengths: tuple[PositiveInt, ...] = ()
     seed: int = Field(default=0, ge=0, lt=2**31)
+
+    @field_validator("trainer", "device", "on_miss", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: Any) -> Any:
+        return name.lower() if isinstance(name, str) else name

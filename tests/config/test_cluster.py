@@ -32,6 +32,12 @@ def test_racks(read):
     assert (topology.devices, topology.device.tflops, topology.capacity_gib) == (24, 313, 30)
 
 
+def test_quoted_numbers_give_the_same_cluster(read):
+    plain = read("{device: A2, devices_per_node: 8, racks: {a: 2}, nodes: 3, tflops: 300}")
+    quoted = "{device: A2, devices_per_node: '8', racks: {a: '2'}, nodes: '3', tflops: '3e2'}"
+    assert read(quoted) == plain
+
+
 def test_nodes_beyond_the_racks_have_none(read):
     topology = read("{device: A3, racks: {a: 1}, nodes: 3}")
     assert Counter(node.rack for node in topology.nodes) == {"a": 1, "": 2}

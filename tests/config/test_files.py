@@ -45,6 +45,7 @@ SAVED_AS = {
     "whole float": swapped("hidden_size: 128", "hidden_size: 128.0"),
     "True": CLEAN.replace("true", "True").replace("false", "False"),
     "yes": CLEAN.replace("true", "yes").replace("false", "no"),
+    "capitals": swapped("device: cpu", "device: CPU"),
     "empty setting": swapped("device: cpu", "device: cpu\n  pin:\n  nodes:"),
 }
 
