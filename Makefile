@@ -39,6 +39,7 @@ ifdef AUTOTUNE_SWEEPS
 	$(BIN)/python benchmarks/time_model.py $(filter-out %_memory_only.csv,$(wildcard $(AUTOTUNE_SWEEPS)/*.csv))
 	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/ultrascale_nanotron.csv
 	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/vtrain_megatron_deepspeed.csv --only ^multi
+	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/vtrain_megatron_deepspeed.csv --only ^single --seeds 1
 	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/rapidllm_uci_4xa100.csv
 endif
 	$(BIN)/python benchmarks/faults.py
