@@ -3,7 +3,7 @@ import pytest
 from support.engine import open_ranks
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def ranks():
     with open_ranks() as opened:
         yield opened
