@@ -1,5 +1,6 @@
 """One rank's device: its clock, its peak memory and its cap, on NPU, CUDA and CPU."""
 
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -116,6 +117,9 @@ def _allocates(operator: Any) -> bool:
     return not any(result.alias_info for result in operator._schema.returns)
 
 
+_GLOO_RELEASE_SECONDS = 0.01
+
+
 class _TensorMeter(TorchDispatchMode):
     def __init__(self, cap_bytes: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -125,6 +129,7 @@ class _TensorMeter(TorchDispatchMode):
         self._sizes: dict[int, int] = {}
         self._watched: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._freed: list[int] = []  # gloo's threads free tensors too, and append is atomic
+        self._after_collective = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -132,6 +137,7 @@ class _TensorMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self._after_collective |= func.namespace == "c10d"
         if _allocates(func):
             outputs: Iterable[Any] = result if isinstance(result, tuple | list) else (result,)
             for output in outputs:
@@ -148,6 +154,10 @@ class _TensorMeter(TorchDispatchMode):
         return self._allocated_bytes
 
     def count(self, storage: torch.UntypedStorage) -> None:
+        if self._after_collective and self.allocated_bytes + storage.nbytes() > self.peak_bytes:
+            # gloo's thread lets go of a collective's tensors only just after it has reported back.
+            self._after_collective = False
+            time.sleep(_GLOO_RELEASE_SECONDS)
         before = self.allocated_bytes  # first, as a new storage may have a freed one's id
         key, size = id(storage), storage.nbytes()
         known = self._sizes.get(key)
