@@ -1,7 +1,6 @@
 """A plan without trials, for a job that is starting now."""
 
 from contextlib import ExitStack
-from functools import partial
 
 from autotune.core.errors import NoPlanError, SetupError
 from autotune.core.plan import Plan
@@ -46,8 +45,8 @@ def best_predicted(session: Session, progress: Progress) -> tuple[Plan, str]:
                 except SetupError as busy:
                     prober.enabled = False
                     progress.note(f"Memory is predicted, as probes cannot run: {busy}")
-            rivals = partial(list, [each.plan for each in plans])
-            if attempt == MAX_PROBED or not prober.probe(best.plan, rivals):
+            rivals = [each.plan for each in plans]
+            if attempt == MAX_PROBED or not prober.probe(best.plan, rivals.copy):
                 memory = "probed" if best.probed else "predicted"
                 faster = f", {1 + gain:.2f}x the configured one" if works else ""
                 return best.plan, f"the best predicted plan{faster} (its memory was {memory})"

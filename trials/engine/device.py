@@ -137,7 +137,8 @@ class _TensorMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._after_collective |= func.namespace == "c10d"
+        if func.namespace == "c10d":  # A probe's fake collectives hold nothing.
+            self._after_collective = torch.distributed.get_backend() == "gloo"
         if _allocates(func):
             outputs: Iterable[Any] = result if isinstance(result, tuple | list) else (result,)
             for output in outputs:
