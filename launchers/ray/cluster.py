@@ -1,7 +1,9 @@
 """Joining the user's Ray cluster and reading its state. It is never started or changed."""
 
+import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -38,6 +40,7 @@ class Claim:
     """Marks a node as one tuner's. Ray ends the actor when that tuner dies."""
 
     def __init__(self, signed: str) -> None:
+        end_with_node()
         self._signed = signed
         self._locks = ExitStack()
 
@@ -79,6 +82,18 @@ def connected(address: str) -> Iterator[None]:
     finally:
         ray.shutdown()
         ray_worker._worker_logs_enabled = printing
+
+
+def end_with_node() -> None:
+    """For actors. Ray 2.54 leaves them running, devices and all, when their node's raylet dies."""
+    raylet = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == raylet:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def on_node(node_id: str) -> NodeAffinitySchedulingStrategy:

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from autotune.core.launcher import RankError
 from autotune.launchers.local.locks import VISIBLE_DEVICES
 from autotune.launchers.local.pool import Pool, Reply, rank_environment, threads_for_each
-from autotune.launchers.ray.cluster import ANSWER_SECONDS, START_SECONDS, gather
+from autotune.launchers.ray.cluster import ANSWER_SECONDS, START_SECONDS, end_with_node, gather
 from autotune.launchers.ray.nodes import KINDS, RayNode, natural
 from autotune.launchers.ray.pinning import NODE_ID
 from autotune.launchers.ray.vacancy import bundle
@@ -25,6 +25,7 @@ from autotune.trials.failures import classify
 class Host(Pool):
     def prepare(self, node: RayNode, folder: Path, import_path: Sequence[str]) -> tuple[str, int]:
         """Returns the node that this really is, and the threads for each of its ranks."""
+        end_with_node()
         context = ray.get_runtime_context()
         devices = context.get_accelerator_ids()[node.resource]
         threads = threads_for_each(len(devices))
