@@ -18,6 +18,7 @@ from autotune.launchers.discovery import open_launcher
 from autotune.launchers.ray.address import find_address
 from autotune.launchers.session import Session, open_session
 from autotune.planner import rules
+from autotune.trials.backend import installed_versions
 
 _SHOWN = ("hydra-core", "optuna", "torch", "torch-npu", "megatron-core", "vllm", "ray")
 _TRAINER_EXTRAS = ("engine", "ray", "vllm", "npu")
@@ -42,14 +43,14 @@ def _versions() -> Iterator[Finding]:
         marker = needed.marker
         if marker and not any(marker.evaluate({"extra": extra}) for extra in _TRAINER_EXTRAS):
             continue
-        installed = next(iter(metadata.distributions(name=needed.name)), None)
+        installed = installed_versions(needed.name).get(needed.name)
         wanted = f"pip install '{needed.name}{needed.specifier}'"
         if installed is None and not marker:
             yield Finding("versions", f"{needed.name} is missing", wanted)
-        elif installed and not needed.specifier.contains(installed.version, prereleases=True):
-            yield Finding("versions", f"{needed.name} {installed.version} is too old", wanted)
+        elif installed and not needed.specifier.contains(installed, prereleases=True):
+            yield Finding("versions", f"{needed.name} {installed} is too old", wanted)
         elif installed and needed.name in _SHOWN:
-            found[needed.name] = installed.version
+            found[needed.name] = installed
     yield Finding("versions", ", ".join(f"{name} {version}" for name, version in found.items()))
 
 

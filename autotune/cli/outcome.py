@@ -1,18 +1,18 @@
 """A study on the terminal: while it runs, and its result."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from statistics import geometric_mean
 
 from rich import progress
 
 from autotune.cli.output import err, print_table, say
-from autotune.core.measurement import PHASES, Measurement, Phase
+from autotune.core.measurement import PHASES
 from autotune.core.study import Study, Winner
 from autotune.core.text import describe_plan, printable
 from autotune.launchers.session import Session
-from autotune.report.history import figure
+from autotune.report.history import figure, mean_seconds, peak_gib
 from autotune.tuning.outcome import Outcome
 from autotune.tuning.progress import Progress
 
@@ -70,26 +70,14 @@ def _verdict(winner: Winner) -> str:
 
 
 def _print_phases(study: Study, winner: Winner) -> None:
-    own, best = (
-        [study.trials[number].measurement for number in numbers]
-        for numbers in (winner.baseline_trials, winner.trials)
-    )
-    figures: dict[str, Callable[[Measurement], float | None]] = {
-        f"{phase.replace('_', '-')} (s)": _phase(phase) for phase in PHASES
-    }
-    figures["step (s)"] = lambda measurement: measurement.step_seconds
-    figures["tokens/s"] = lambda measurement: measurement.tokens_per_second
-    figures["peak (GiB)"] = lambda measurement: max(measurement.peak_gib.values(), default=None)
-    print_table(
-        ["measured", ">your plan", ">winner"],
-        ([name, _mean(read, own), _mean(read, best)] for name, read in figures.items()),
-    )
+    def column(numbers: Sequence[int], tokens_per_second: float | None) -> list[str]:
+        seconds = mean_seconds(study, numbers)
+        peaks = [gib for number in numbers if (gib := peak_gib(study.trials[number]))]
+        peak = geometric_mean(peaks) if peaks else None
+        return [figure(value) for value in (*map(seconds.get, timed), tokens_per_second, peak)]
 
-
-def _phase(phase: Phase) -> Callable[[Measurement], float | None]:
-    return lambda measurement: measurement.phase_seconds.get(phase)
-
-
-def _mean(read: Callable[[Measurement], float | None], trials: Sequence[Measurement]) -> str:
-    values = [value for trial in trials if (value := read(trial))]
-    return figure(geometric_mean(values) if values else None)
+    timed = (*PHASES, "step")
+    names = [*(f"{name.replace('_', '-')} (s)" for name in timed), "tokens/s", "peak (GiB)"]
+    own = column(winner.baseline_trials, winner.baseline_tokens_per_second)
+    best = column(winner.trials, winner.tokens_per_second)
+    print_table(["measured", ">your plan", ">winner"], zip(names, own, best, strict=True))

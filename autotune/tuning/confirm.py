@@ -101,7 +101,7 @@ def fits_whole_run(bench: Bench, request: TrialRequest, limit_gib: float) -> boo
 
 
 def as_winner(bench: Bench, measured: Measured, copy: WeightsCopy | None = None) -> Winner:
-    baseline = _timings(bench, bench.request(bench.baseline)) if bench.baseline else ()
+    baseline = _baseline_timings(bench)
     plan = measured.request.plan
     return Winner(
         plan=plan,
@@ -131,7 +131,7 @@ def other_rack_layouts(bench: Bench, winner: Winner) -> list[Winner]:
 
 
 def _beats_baseline(bench: Bench, measured: Measured) -> bool:
-    baseline = _timings(bench, bench.request(bench.baseline)) if bench.baseline else ()
+    baseline = _baseline_timings(bench)
     if not baseline:
         return True
     result = judge.compare(measured.measurements, [trial.measurement for trial in baseline])
@@ -153,13 +153,17 @@ def _keep_baseline(bench: Bench) -> Winner | None:
 
 
 def _latest_baseline(bench: Bench) -> Trial | None:
-    timings = _timings(bench, bench.request(bench.baseline)) if bench.baseline else ()
+    timings = _baseline_timings(bench)
     return timings[-1] if timings else None
 
 
 def _disagreement(bench: Bench, measurement: Measurement, baseline: Trial | None) -> str | None:
     reference = baseline.measurement if baseline else None
     return judge.disagreement(measurement, reference, bench.session.job.model.precision)
+
+
+def _baseline_timings(bench: Bench) -> tuple[Trial, ...]:
+    return _timings(bench, bench.request(bench.baseline)) if bench.baseline else ()
 
 
 def _timings(bench: Bench, request: TrialRequest) -> tuple[Trial, ...]:
