@@ -1,6 +1,6 @@
 """Times every pair of some training and rollout plans on the built-in engine.
 
-Usage: python benchmarks/record_sweep.py [CONFIG [OVERRIDE...]] [-o FILE]
+Usage: python benchmarks/record_sweep.py CONFIG [OVERRIDE...] -o FILE
 
 The plans are drawn at random from the job's space, evenly over its layouts, so no model of time
 has a say in them. benchmarks/search.py replays the file.
@@ -9,7 +9,7 @@ has a say in them. benchmarks/search.py replays the file.
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product, zip_longest
 from pathlib import Path
@@ -20,15 +20,19 @@ from search_replay import Recording, Run
 
 from autotune.core.codec import encode
 from autotune.core.errors import AutotuneError, InputError, SetupError
-from autotune.core.measurement import Measurement, TrialRequest
+from autotune.core.measurement import Measurement, Purpose, TrialRequest
 from autotune.core.plan import Plan
-from autotune.core.topology import Node
+from autotune.core.settings import Settings
+from autotune.core.topology import Node, Topology
 from autotune.launchers.session import Session, open_session
+from autotune.planner.margins import safe_gib
 from autotune.planner.space import Space, build_space
 from autotune.trials.builtin import run_trial
+from autotune.trials.links import measure_links
 
-ROOT = Path(__file__).parents[1]
 MAX_ROLLOUTS = 6
+CONTENDING = 0.8  # of the best speed, in one trial
+_CLAIM = "a recorded sweep"
 T = TypeVar("T")
 
 
@@ -54,33 +58,63 @@ def pairs(space: Space, count: int, rng: Random) -> list[Plan]:
     return [space.plan(*pair) for pair in product(train, rollout)]
 
 
-def record(session: Session, plans: list[Plan], rounds: int, steps: int, rng: Random) -> list[Run]:
-    """Each round takes the pairs in a new order, so a slow spell favours none of them."""
-    job, launcher = session.job, session.launcher
-    results: dict[Plan, Measurement] = {}
-    order = [plan for _ in range(rounds) for plan in rng.sample(plans, len(plans))]
-    with launcher.claim(job.devices, "a recorded sweep"):
-        for done, plan in enumerate(order, start=1):
-            bound = replace(plan, placement=launcher.bind(plan.placement.shape(), job.devices))
-            found = run_trial(job, TrialRequest(bound, steps=steps), launcher)
-            if found.status in ("broken_setup", "node_lost"):
-                raise SetupError(f"the sweep cannot go on: {found.reason}")
-            before = results[plan].steps if plan in results else ()
-            results[plan] = Measurement(
-                found.status,
-                before + found.steps,
-                found.peak_gib,
-                found.wall_seconds,
-                found.failed_phase,
-            )
-            print(f"{done}/{len(order)} {found.status} {found.step_seconds}", file=sys.stderr)
+def record(session: Session, plans: list[Plan], steps: int, rng: Random) -> list[Run]:
+    """One trial of each pair, which is all that a replayed search gets to see of it."""
+    results = dict(_trials(session, rng.sample(plans, len(plans)), steps))
     return [Run(row, plan.shape(), results[plan]) for row, plan in enumerate(plans)]
 
 
-def save(session: Session, runs: list[Run], path: Path) -> None:
+def checked(session: Session, runs: list[Run]) -> list[Run]:
+    """`run` stores no pair that lacks headroom at the longest sequences, so such a pair fails."""
+    safe, failures = safe_gib(session.problem), {}
+    plans = [run.plan for run in runs if run.measurement.timed]
+    for plan, found in _trials(session, plans, steps=1, purpose="longest"):
+        if found.status != "ok":
+            failures[plan] = Measurement(found.status, failed_phase=found.failed_phase)
+        elif tight := [phase for phase, gib in found.peak_gib.items() if gib > safe]:
+            failures[plan] = Measurement("oom", failed_phase=tight[0])
+    return [replace(run, measurement=failures.get(run.plan, run.measurement)) for run in runs]
+
+
+def retimed(session: Session, runs: list[Run], rounds: int, steps: int, rng: Random) -> list[Run]:
+    """One trial cannot tell plans 3% apart, so those that could be the best run again.
+
+    Each round takes them in a new order, so a slow spell favours none.
+    """
+    best = max(run.speed for run in runs)
+    plans = [run.plan for run in runs if run.speed > best * CONTENDING]
+    order = [plan for _ in range(rounds) for plan in rng.sample(plans, len(plans))]
+    rates: dict[Plan, list[float]] = {run.plan: [] for run in runs}
+    for plan, found in _trials(session, order, steps):
+        rates[plan] += [step.tokens / step.seconds for step in found.steps]
+    return [replace(run, retimed=tuple(rates[run.plan])) for run in runs]
+
+
+def measured_topology(session: Session) -> Topology:
+    """With the link test that `run` begins with."""
+    launcher = session.launcher
+    with launcher.claim(session.job.devices, _CLAIM):
+        links = measure_links(launcher, session.job.devices).links
+    return session.problem.topology.with_links(links)
+
+
+def _trials(
+    session: Session, plans: list[Plan], steps: int, purpose: Purpose = "screen"
+) -> Iterator[tuple[Plan, Measurement]]:
+    job, launcher = session.job, session.launcher
+    with launcher.claim(job.devices, _CLAIM):
+        for done, plan in enumerate(plans, start=1):
+            bound = replace(plan, placement=launcher.bind(plan.placement.shape(), job.devices))
+            found = run_trial(job, TrialRequest(bound, purpose, steps), launcher)
+            if found.status in ("broken_setup", "node_lost"):
+                raise SetupError(f"the sweep cannot go on: {found.reason}")
+            print(f"{purpose} {done}/{len(plans)}: {found.status}", file=sys.stderr)
+            yield plan, replace(found, reason="", log_tail="", nodes=())
+
+
+def save(session: Session, topology: Topology, runs: list[Run], path: Path) -> None:
     """Without the names of hosts or folders."""
-    job, topology = session.job, session.problem.topology
-    job = replace(job, settings=type(job.settings)(), model_name="model")
+    job = replace(session.job, settings=Settings(), model_name="model")
     nodes = (
         Node(str(n), node.devices, node.devices, node.rack)
         for n, node in enumerate(topology.nodes)
@@ -99,11 +133,11 @@ def save(session: Session, runs: list[Run], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", nargs="*", default=[str(ROOT / "examples/quickstart.yaml")])
-    parser.add_argument("-o", "--output", type=Path, default=ROOT / "tests/data/rl_sweep.json")
+    parser.add_argument("config", nargs="+", help="and any overrides")
+    parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--pairs", type=int, default=60, help="the least number of plan pairs")
-    parser.add_argument("--rounds", type=int, default=3, help="times that each pair is started")
-    parser.add_argument("--steps", type=int, default=1, help="counted steps in each round")
+    parser.add_argument("--rounds", type=int, default=8, help="more trials of the fastest pairs")
+    parser.add_argument("--steps", type=int, default=2, help="counted steps in each trial")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if min(arguments.pairs, arguments.rounds, arguments.steps) < 1:
@@ -112,11 +146,13 @@ def main() -> None:
     try:
         session = open_session([*arguments.config, "++autotune.trainer=builtin"])
         plans = pairs(build_space(session.problem), arguments.pairs, rng)
-        runs = record(session, plans, arguments.rounds, arguments.steps, rng)
+        topology = measured_topology(session)
+        runs = checked(session, record(session, plans, arguments.steps, rng))
+        runs = retimed(session, runs, arguments.rounds, arguments.steps, rng)
     except AutotuneError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
-    save(session, runs, arguments.output)
+    save(session, topology, runs, arguments.output)
     print(f"Recorded {len(runs)} pairs in {arguments.output}")
 
 

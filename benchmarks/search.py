@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/search.py [SWEEP] [--seed S] [--max-trials N] [--stop] [--json]
 
-SWEEP is a CSV file of pre-training runs or a file from record_sweep.py, by default the one in
+SWEEP is a CSV file of pre-training runs or files from record_sweep.py, by default the folder in
 tests/data. With --json it prints the rows tried for each workload; without, it compares.
 """
 
@@ -17,7 +17,7 @@ from search_replay import autotune, read_sweeps
 
 from autotune.core.errors import AutotuneError
 
-RECORDED = Path(__file__).parents[1] / "tests/data/rl_sweep.json"
+RECORDED = Path(__file__).parents[1] / "tests/data/rl_sweeps"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -31,6 +31,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--only", type=re.compile, default="", help="workloads matching this regex"
     )
+    parser.add_argument(
+        "--fit-on",
+        nargs="*",
+        type=Path,
+        metavar="OTHER",
+        help="score with constants fitted on these sweeps alone; with none, on physics alone",
+    )
     parser.add_argument("--plot", type=Path, help="write speed against trials to this HTML file")
     parser.add_argument(
         "--timing", action="store_true", help="time choices in large spaces instead"
@@ -38,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.seed < 0 or arguments.seeds < 1 or (arguments.max_trials or 0) < 0:
         parser.error("--seed and --max-trials cannot be negative, and --seeds is at least 1")
+    if arguments.sweep.resolve() in (path.resolve() for path in arguments.fit_on or ()):
+        parser.error(f"--fit-on names {arguments.sweep}, which is the sweep being scored")
     return arguments
 
 
@@ -49,6 +58,11 @@ def main() -> None:
         show_timing()
         return
     sweeps = [sweep for sweep in read_sweeps(arguments.sweep) if arguments.only.search(sweep.name)]
+    if arguments.fit_on is not None:
+        from calibrate import fit
+
+        calibration = fit([read_sweeps(path) for path in arguments.fit_on])
+        sweeps = [sweep.under(calibration) for sweep in sweeps]
     if arguments.json:
         rows = {}
         for sweep in sweeps:

@@ -10,11 +10,10 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 from search_baselines import BASELINES, Strategy
-from search_replay import NEAR_BEST, Sweep, autotune
+from search_replay import MIN_TIMED_PLANS, NEAR_BEST, Sweep, autotune
 
 from autotune.core.errors import InputError
 
-MIN_TIMED_PLANS = 12
 CURVE_TRIALS = 12
 SHOWN_AFTER = (1, 2, 3, 5, 8, 12)
 

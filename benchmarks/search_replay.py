@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import sweeps
 
+from autotune.core.calibration import Calibration
 from autotune.core.codec import decode
 from autotune.core.errors import InputError
 from autotune.core.job import Job
@@ -25,6 +27,7 @@ from autotune.search.optuna_study import TrialLog
 from autotune.search.search import Search
 
 NEAR_BEST = 1.03
+MIN_TIMED_PLANS = 12
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Run:
     row: int
     plan: Plan
     measurement: Measurement
+    retimed: tuple[float, ...] = ()  # tokens per second in later trials' steps, for scoring only
+
+    @property
+    def speed(self) -> float:
+        return median(self.retimed or [self.measurement.tokens_per_second or 0.0])
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,12 @@ class Sweep:
     @cached_property
     def speeds(self) -> np.ndarray:
         """As shares of the best; 0 for a run that failed."""
-        speeds = np.array([run.measurement.tokens_per_second or 0.0 for run in self.runs])
+        speeds = np.array([run.speed for run in self.runs])
         return speeds / (speeds.max() or 1)
+
+    @cached_property
+    def timed(self) -> list[int]:
+        return [at for at in np.flatnonzero(self.speeds).tolist() if at not in self.spare]
 
     @cached_property
     def space(self) -> Space:
@@ -71,6 +83,9 @@ class Sweep:
             return replace(run, measurement=replace(run.measurement, steps=steps))
 
         return replace(self, runs=tuple(map(blinded, self.runs)))
+
+    def under(self, calibration: Calibration) -> "Sweep":
+        return replace(self, problem=replace(self.problem, calibration=calibration))
 
     def as_study(self, positions: Sequence[int]) -> Study:
         job, topology = self.problem.job, self.problem.topology
@@ -116,6 +131,9 @@ def autotune(
 
 
 def read_sweeps(path: Path) -> list[Sweep]:
+    """A CSV file, a recording, or a folder of recordings."""
+    if path.is_dir():
+        return [sweep for file in sorted(path.glob("*.json")) for sweep in read_sweeps(file)]
     if path.suffix == ".json":
         try:
             recording = decode(Recording, json.loads(path.read_text()))

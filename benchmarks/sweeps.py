@@ -29,6 +29,7 @@ _CHOICES = Choices(
     uneven_stages="any",
     noop_layers=True,
     virtual_stages=True,
+    may_balance_stages=True,  # no column gives the layers of each stage
     cp_algorithms=("ulysses", "ring"),
     experts="own_tp",
     recompute=("none", "selective", "full"),

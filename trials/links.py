@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, zip_longest
+from math import log2
 from statistics import median, median_high
 from time import perf_counter
 from typing import Any
@@ -17,7 +18,7 @@ DEADLINE_SECONDS = 300.0
 SLOW_SHARE = 1 / 3  # of the median node's bandwidth
 
 _REPEATS = 3
-_PINGS = 10
+_BURST, _SMALL_VALUES = 20, 64  # so many all-reduces in a row, of so many numbers
 _LONG_ENOUGH_SECONDS = 0.05  # for latency and start-up bursts not to count
 _SMALLEST_BYTES = 2**18
 _LARGEST_BYTES = {"cpu": 2**22, "npu": 2**28, "cuda": 2**28}
@@ -133,7 +134,7 @@ def _on_rank(rounds: Sequence[Round], rank: Rank) -> list[Link | None]:
             links.append(None)
             for ranks, group in groups:
                 if rank.index in ranks:
-                    latency_seconds = _latency_seconds(device, group, ranks, rank)
+                    latency_seconds = _latency_seconds(device, group)
                     links[-1] = Link(_gb_per_second(device, group, rank), latency_seconds)
     return links
 
@@ -163,24 +164,22 @@ def _gb_per_second(device: Any, group: Any, rank: Rank) -> float:
         size_bytes *= 4
 
 
-def _latency_seconds(device: Any, group: Any, ranks: Sequence[int], rank: Rank) -> float:
-    """Half of the quickest round trip of one number between the group's first two ranks."""
+def _latency_seconds(device: Any, group: Any) -> float:
+    """Of one hop in a small all-reduce, as the time model counts them.
+
+    A ping would do only for bare links: through gloo, a collective takes many times as long.
+    """
     import torch
     import torch.distributed as dist
 
-    number = torch.zeros(1, device=device.torch_device)
-    dist.all_reduce(number, group=group)  # every rank must take part in a group's first call
-    first, second = ranks[:2]
-    trips = []
-    for _ in range(_PINGS):
-        began = perf_counter()
-        if rank.index == first:
-            dist.send(number, second, group)
-            dist.recv(number, second, group)
-        elif rank.index == second:
-            dist.recv(number, first, group)
-            dist.send(number, first, group)
+    data = torch.zeros(_SMALL_VALUES, device=device.torch_device)
+    dist.all_reduce(data, group=group)  # a group's first call connects it
+    bursts = []
+    for _ in range(_REPEATS):
         device.synchronize()
-        trips.append(perf_counter() - began)
-    dist.broadcast(number.fill_(min(trips) / 2), first, group)
-    return float(number.item())
+        began = perf_counter()
+        for _ in range(_BURST):
+            dist.all_reduce(data, group=group)
+        device.synchronize()
+        bursts.append(perf_counter() - began)
+    return median(bursts) / _BURST / (2 * log2(dist.get_world_size(group)))

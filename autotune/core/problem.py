@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.core.calibration import FITTED, Calibration
 from autotune.core.job import Job
 from autotune.core.plan import CpAlgorithm, Recompute, RolloutPlan, TrainPlan
 from autotune.core.topology import Topology
@@ -33,6 +34,7 @@ class Choices:
     uneven_stages: Literal["none", "any", "first_and_last"] = "none"
     noop_layers: bool = False
     virtual_stages: bool = False
+    may_balance_stages: bool = False  # against the output layer, whatever split the plan states
     cp_algorithms: tuple[CpAlgorithm, ...] = ("ulysses",)
     experts: Literal["span_tp", "own_tp"] = "span_tp"  # see TrainPlan.ep_spans_tp and etp
     token_budgets: bool = False
@@ -59,3 +61,4 @@ class Problem:
     topology: Topology
     rules: Rules = Rules()  # the trainer's own, on top of the planner's
     choices: Choices = Choices()
+    calibration: Calibration = FITTED

@@ -33,8 +33,8 @@ class Constants:
     elementwise_passes: Annotated[Array, Prior(1, 0.6)]  # over activations, against those counted
     backward_cost: Annotated[Array, Prior(2, 0.08)]  # in forward passes
     launch_seconds: Annotated[Array, Prior(9e-4, 0.6, cpu=(8e-4, 0.7))]  # one layer, one pass
-    collective_launch: Annotated[Array, Prior(0.5, 0.8)]  # what TP or CP adds to that, as a share
-    pipeline_launch: Annotated[Array, Prior(0.2, 1.5)]  # and waiting on other stages
+    collective_launch: Annotated[Array, Prior(0.3, 1)]  # what TP or CP adds to that, as a share
+    pipeline_launch: Annotated[Array, Prior(0.1, 1)]  # and waiting on other stages
     optimizer_bytes: Annotated[Array, Prior(40, 0.5)]  # moved for each parameter in one update
     expert_imbalance: Annotated[Array, Prior(0.2, 0.7)]  # extra load on the busiest expert rank
 
@@ -49,11 +49,11 @@ class Constants:
     ep_exposure: Annotated[Array, Prior(1.3, 0.5)]
     pp_exposure: Annotated[Array, Prior(1, 0.8)]
     gradient_exposure: Annotated[Array, Prior(0.7, 0.6)]
-    all_reduce_cost: Annotated[Array, Prior(1.6, 0.4)]  # in reduce-scatters; trees make it cheap
+    all_reduce_cost: Annotated[Array, Prior(2, 0.3)]  # in reduce-scatters
     gradient_overlap: Annotated[Array, Prior(0.5, 0.8)]  # share of a backward pass that hides it
-    gather_exposure: Annotated[Array, Prior(1, 0.9)]  # of parameters, after a sharded update
+    gather_exposure: Annotated[Array, Prior(1, 0.6)]  # of parameters, after a sharded update
     bubble: Annotated[Array, Prior(1, 0.2, cpu=(0.7, 0.5))]  # CPU ranks share idle cores
-    head_imbalance: Annotated[Array, Prior(0.6, 1.2)]  # of the output layer, left on one stage
+    head_imbalance: Annotated[Array, Prior(0.5, 1)]  # of the output layer, left on one stage
     host_gb_per_second: Annotated[Array, Prior(12, 0.6, cpu=(4, 0.8))]
     reshard_passes: Annotated[Array, Prior(1.2, 0.8)]  # times that the weights cross a link
 
@@ -76,8 +76,14 @@ _UNKNOWN_DEVICE_SPREAD = 0.6
 def constants_at(problem: Problem, deviations: Array) -> Constants:
     """From standard deviations off each median: a row for each draw, a column for each name."""
     device = problem.topology.device
-    priors = [p.cpu if device.kind == "cpu" and p.cpu else p[:2] for p in PRIORS.values()]
-    medians, spreads = np.transpose(priors)
+    priors = {name: prior[:2] for name, prior in PRIORS.items()}
+    if device.kind == "cpu":
+        priors |= {name: prior.cpu for name, prior in PRIORS.items() if prior.cpu}
+    else:
+        priors |= {
+            name: (median, spread) for name, median, spread in problem.calibration.constants
+        }
+    medians, spreads = np.transpose(list(priors.values()))
     if not find_device(device.name):
         spreads = np.hypot(spreads, np.isin(list(PRIORS), _DEVICE_RATES) * _UNKNOWN_DEVICE_SPREAD)
     values = medians * np.exp(spreads * deviations)

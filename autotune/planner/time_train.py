@@ -113,7 +113,9 @@ def _stages(
     head = _head(problem, plans, batch, c, backward)
     total = dense_layers * dense + expert_layers * expert + head
     # What of the output layer a trainer balances away is spread over all stages.
-    lopsided = np.minimum(c.head_imbalance, 1) * head
+    lopsided = head * (
+        np.minimum(c.head_imbalance, 1) if problem.choices.may_balance_stages else 1
+    )
     slowest = np.maximum(stage(layout.fullest), stage(layout.last) + lopsided)
     return slowest + (head - lopsided) / layout.pp.size, total
 
@@ -175,7 +177,9 @@ def _layer(
         device = device + memory_seconds(problem, c, held * layout.trained * 2 * _GRADIENT_BYTES)
 
     crossings = 1 + again + backward  # a backward pass communicates as much as a forward one
-    collectives = np.log2(tp * layout.cp.size) ** 0.5
+    # Without SP, one all-reduce takes the place of an all-gather and a reduce-scatter.
+    calls = np.where(plans.sp, 1, 0.5)
+    collectives = np.sqrt(calls**2 * np.log2(tp) + np.log2(layout.cp.size))
     launches = crossings * (1 + routed + c.collective_launch * collectives)
     if links:
         # A stage that waits for its neighbours cannot queue kernels ahead of the device.

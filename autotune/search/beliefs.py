@@ -65,7 +65,8 @@ class Beliefs:
         series += timings.probe_series(self.problem, [probe for probe, _ in self.probes])
         for number, study in enumerate(self.earlier, start=1):
             series += [replace(one, study=number) for one in study.series]
-        return SpeedBelief(series, [study.trust for study in self.earlier], self.seed)
+        trust = [study.trust for study in self.earlier]
+        return SpeedBelief(series, trust, self.problem.calibration, self.seed)
 
     @cached_property
     def fit(self) -> FitBelief:

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.core.calibration import Calibration
 from autotune.planner.time_constants import Array
 from autotune.search.batch import Component
 from autotune.search.timings import Series
@@ -18,10 +19,10 @@ _SETTING = 0.03  # goes with one setting
 _NEARBY = 0.04  # goes with a mix of settings
 _NOISE = 0.01  # belongs to one run
 
-# Values with their chances, which the timings then revise: a factor on errors that go with
-# settings, and the error of one plan alone, which is large on an erratic cluster.
-_ROUGHNESS = {0.6: 0.3, 1.0: 0.4, 2.0: 0.17, 4.0: 0.1, 12.0: 0.03}
-_SCATTER = {0.015: 0.6, 0.05: 0.25, 0.15: 0.1, 0.45: 0.05}
+# A factor on errors that go with settings, and the error of one plan alone, which is large on an
+# erratic cluster. The calibration gives each value a chance, which the timings then revise.
+_ROUGHNESS = (0.6, 1.0, 2.0, 4.0, 12.0)
+_SCATTER = (0.015, 0.05, 0.15, 0.45)
 
 # Training is well understood; how weights move between engines is up to each trainer.
 _SCALE: dict[Component, float] = {"log_probs": 1.2, "rollout": 1.5, "reshard": 4}
@@ -41,6 +42,7 @@ class Residuals:
         shares: Sequence[dict[Component, float]],
         missed: Array,
         trust: Sequence[float],
+        calibration: Calibration,
     ) -> None:
         """`missed` is measured less modelled, with a row for each prior draw of the constants."""
         timings = [(one, timing) for one in series for timing in one.timings]
@@ -57,7 +59,10 @@ class Residuals:
         mean = missed.mean(axis=0)
         known = (missed - mean).T @ (missed - mean) / len(missed) + noise
 
-        options, chances = _variance_options(mean, known, parts)
+        options, likelihoods = _variance_options(mean, known, parts)
+        self.likelihoods = likelihoods.reshape(len(_SCATTER), len(_ROUGHNESS))
+        chances = likelihoods * np.outer(calibration.scatter, calibration.roughness).ravel()
+        chances /= chances.sum()
         usual = np.tensordot(options[chances.argmax()], parts, 1)
         marks = (np.arange(READINGS) + 0.5) / READINGS
         self._variances = options[np.searchsorted(np.cumsum(chances), marks)]
@@ -106,15 +111,13 @@ def _shared(same_study: NDArray[np.bool_]) -> Array:
 
 
 def _variance_options(missed: Array, known: Array, parts: Array) -> tuple[Array, Array]:
-    """Factors on the three parts of the errors' covariance, and the chance of each set."""
+    """Factors on the three parts of the errors' covariance, and each set's likelihood."""
     options = list(product(_SCATTER, _ROUGHNESS))
     variances = np.array([(1, roughness**2, scatter**2) for scatter, roughness in options])
     evidence = np.array(
         [_with_wild_timings(missed, known + np.tensordot(one, parts, 1))[1] for one in variances]
     )
-    priors = [_SCATTER[scatter] * _ROUGHNESS[roughness] for scatter, roughness in options]
-    chances = np.exp(evidence - evidence.max()) * priors
-    return variances, chances / chances.sum()
+    return variances, np.exp(evidence - evidence.max())
 
 
 def _members(

@@ -19,7 +19,8 @@ from autotune.search.choice import Choice
 from autotune.search.earlier import tells_of_plan, usable
 from autotune.search.shortlist import Shortlist
 
-HORIZON_STEPS = 5000  # training steps, over all the runs that will reuse the plan
+HORIZON_STEPS = 3000  # training steps, over all the runs that will reuse the plan
+MIN_TRIALS = 5  # fewer cannot show how wrong the time model is, so beliefs are too sure
 MIN_CHANCE = 0.02  # of running, below which a plan is not worth a trial
 
 _LEAST_TRIAL_STEPS = 4  # start-up, a warm-up step and the counted ones
@@ -89,10 +90,14 @@ class Search:
 
     def stop_reason(self) -> str | None:
         """Why another trial would not repay its cost, or None if it may."""
-        if not self._choice or not self._beliefs.ran or self.propose() is None:
+        beliefs = self._beliefs
+        stored = sum(len(study.trials) for study in beliefs.earlier if study.same_model)
+        if len(beliefs.trials) + stored < MIN_TRIALS:
+            return None
+        if not self._choice or not beliefs.ran or self.propose() is None:
             return None
         # The bar rises with each trial, as beliefs that keep promising gains have been wrong.
-        trials = len(self._beliefs.trials) + 1
+        trials = len(beliefs.trials) + 1
         gain, steps = self._choice.expected_gain(), trials * self._trial_steps()
         if gain * HORIZON_STEPS >= steps or self._choice.rival_layout():
             return None

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from autotune.core.calibration import Calibration
 from autotune.planner.time_constants import PRIORS, Array, constants_at
 from autotune.planner.time_lengths import Lengths
 from autotune.search import features
@@ -25,14 +26,16 @@ _COMPONENTS: tuple[Component, ...] = ("rollout", "reshard", "log_probs", "update
 
 
 class SpeedBelief:
-    def __init__(self, series: Sequence[Series], trust: Sequence[float], seed: int) -> None:
+    def __init__(
+        self, series: Sequence[Series], trust: Sequence[float], calibration: Calibration, seed: int
+    ) -> None:
         """`trust` is the chance, for each earlier study in turn, that it describes this job."""
         self._seed = seed
         self._deviations = prior = _prior_deviations(seed)
         measured = np.array([timing.log_seconds for s in series for timing in s.timings])
         modelled, shares = _modelled(series, prior)
-        self._residuals = Residuals(series, shares, measured - modelled, trust)
-        covariance = self._residuals.covariance
+        self.residuals = Residuals(series, shares, measured - modelled, trust, calibration)
+        covariance = self.residuals.covariance
         jitter = _correlated(np.random.default_rng([seed, 1]), covariance)
         for step in _STEP_SIZES if series else ():
             centred = self._deviations - self._deviations.mean(axis=0)
@@ -49,8 +52,8 @@ class SpeedBelief:
         points = batch.features(component, lengths)
         first, positions = features.distinct(points)
         seconds, shared = self._expected(component, batch.take(first), lengths, slice(None))
-        left = self._residuals.among(component, points[first])
-        left -= shared @ np.linalg.solve(self._residuals.covariance, shared.swapaxes(1, 2))
+        left = self.residuals.among(component, points[first])
+        left -= shared @ np.linalg.solve(self.residuals.covariance, shared.swapaxes(1, 2))
         rng = np.random.default_rng([self._seed, 2, _COMPONENTS.index(component)])
         return (seconds * np.exp(_correlated(rng, left)))[:, positions]
 
@@ -64,7 +67,7 @@ class SpeedBelief:
         self, component: Component, batch: Batch, lengths: Lengths, worlds: slice
     ) -> tuple[Array, Array]:
         constants = constants_at(batch.problem, self._deviations[worlds])
-        shared = self._residuals.with_timings(component, batch.features(component, lengths))
+        shared = self.residuals.with_timings(component, batch.features(component, lengths))
         correction = np.concatenate(_by_reading(self._weights[worlds]) @ shared.swapaxes(1, 2))
         return batch.seconds(component, lengths, constants) * np.exp(correction), shared
 

@@ -1,0 +1,156 @@
+"""Fits the search's starting beliefs to measured sweeps, and prints them.
+
+Usage: python benchmarks/calibrate.py SWEEP.csv...
+
+Each cluster has its own physical constants, drawn around common medians. The fit finds those
+medians, how far clusters differ, and how large the errors are that no constant explains.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.optimize import least_squares
+from search_replay import MIN_TIMED_PLANS, Sweep, read_sweeps
+
+from autotune.core.calibration import Calibration
+from autotune.core.errors import AutotuneError
+from autotune.planner.time_constants import PRIORS, Array, constants_at
+from autotune.planner.time_lengths import expected_lengths
+from autotune.search.batch import describe
+from autotune.search.speed import SpeedBelief
+from autotune.search.timings import trial_series
+
+_LEAST_SPEED = 0.4  # as a share of the best; how slow the hopeless plans are is of no interest
+_ROW_ERROR, _LEVEL_ERROR = 0.03, 0.1  # in log seconds: of one plan, and of a whole workload
+_ROWS = 50  # a cluster's rows repeat each other's errors, so together they count as so many
+_PHYSICS = 3  # clusters' worth of trust in the physical priors
+_LEAST_CHANGE = 0.1  # in standard deviations; a constant that moves less keeps its physical prior
+_ROUNDS = 100
+
+
+def fit(sources: Sequence[Sequence[Sweep]]) -> Calibration:
+    """A source's runs on one node and those on several count as two clusters."""
+    clusters = [
+        cluster
+        for source in sources
+        for alone in (True, False)
+        if (cluster := [s for s in source if _on_one_node(s) == alone and s.speeds.any()])
+    ]
+    if not clusters:
+        return Calibration()
+    calibration = Calibration(_constants([_evidence(cluster) for cluster in clusters]))
+    return _with_errors(calibration, clusters)
+
+
+def _on_one_node(sweep: Sweep) -> bool:
+    return len(sweep.problem.topology.nodes) == 1
+
+
+def _evidence(cluster: Sequence[Sweep]) -> tuple[Array, Array]:
+    """What its timings say of the constants: a precision, and that times the mean."""
+    workloads = []
+    for sweep in (sweep.under(Calibration()) for sweep in cluster):
+        runs = [sweep.runs[at] for at in sweep.timed if sweep.speeds[at] > _LEAST_SPEED]
+        if runs:
+            batch, _ = describe(sweep.problem, [run.plan for run in runs])
+            workloads.append((batch, np.log([run.measurement.step_seconds for run in runs])))
+    weight = min(1, _ROWS / sum(len(measured) for _, measured in workloads)) ** 0.5
+
+    def misfit(deviations: Array) -> Array:
+        errors = []
+        for batch, measured in workloads:
+            lengths = expected_lengths(batch.problem.job.workload)
+            constants = constants_at(batch.problem, deviations)
+            missed = measured - np.log(batch.seconds("update", lengths, constants))
+            level = missed.mean(axis=1, keepdims=True)
+            errors += [(missed - level) / _ROW_ERROR, level / _LEVEL_ERROR]
+        error = np.hstack(errors)
+        # Its square is the log-likelihood of Student's t, which wild timings hardly move.
+        return np.sign(error) * np.sqrt(4 * np.log1p(error**2 / 3)) * weight
+
+    def slopes(deviations: Array) -> Array:
+        nudges = np.eye(len(PRIORS)) * 0.01
+        return (misfit(deviations + nudges) - misfit(deviations - nudges)).T / 0.02
+
+    best = least_squares(
+        lambda deviations: np.append(misfit(deviations[None]), deviations),
+        np.zeros(len(PRIORS)),
+        lambda deviations: np.vstack([slopes(deviations), np.eye(len(PRIORS))]),
+    ).x
+    slope = slopes(best)
+    return slope.T @ slope, slope.T @ (slope @ best - misfit(best[None])[0])
+
+
+def _constants(evidence: Sequence[tuple[Array, Array]]) -> tuple[tuple[str, float, float], ...]:
+    """By expectation-maximisation, in standard deviations of the physical priors.
+
+    Half of a prior's variance is doubt about the common median, and half how clusters differ.
+    """
+    count, size = len(evidence), len(PRIORS)
+    # The unknowns are the medians, then each cluster's offsets from them.
+    sums = np.kron(np.hstack([np.ones((count, 1)), np.eye(count)]), np.eye(size))
+    precision = sums.T @ block_diag(*(precision for precision, _ in evidence)) @ sums
+    pull = sums.T @ np.concatenate([pull for _, pull in evidence])
+    half = between = np.full(size, 0.5)
+    for _ in range(_ROUNDS):
+        prior = np.concatenate([half, *[between] * count])
+        covariance = np.linalg.inv(precision + np.diag(1 / prior))
+        means, variances = (a.reshape(-1, size) for a in (covariance @ pull, np.diag(covariance)))
+        seen = (means[1:] ** 2 + variances[1:]).sum(axis=0)
+        between = (_PHYSICS * half + seen) / (_PHYSICS + count)
+    # A few clusters, all of one maker's GPUs, cannot show that others differ less than feared.
+    widths = np.maximum(np.sqrt(between + variances[0]), 1)
+    return tuple(
+        (name, _rounded(p.median * np.exp(p.spread * shift)), _rounded(p.spread * width))
+        for (name, p), shift, width in zip(PRIORS.items(), means[0], widths, strict=True)
+        if max(abs(shift), width - 1) > _LEAST_CHANGE
+    )
+
+
+def _with_errors(calibration: Calibration, clusters: Sequence[Sequence[Sweep]]) -> Calibration:
+    """Each cluster has one vote, and so has the belief that all sizes are equally likely."""
+    found = [
+        np.array([_likelihoods(sweep.under(calibration)) for sweep in large])
+        for cluster in clusters
+        if (large := [sweep for sweep in cluster if len(sweep.timed) >= MIN_TIMED_PLANS])
+    ]
+    chances = even = np.outer(calibration.scatter, calibration.roughness)
+    for _ in range(_ROUNDS):
+        votes = [(a * chances / (a * chances).sum((1, 2), keepdims=True)).mean(0) for a in found]
+        mean = np.mean([even, *votes], axis=0)
+        chances = np.outer(mean.sum(axis=1), mean.sum(axis=0))
+    scatter, roughness = (tuple(map(_rounded, chances.sum(axis=axis))) for axis in (1, 0))
+    return replace(calibration, roughness=roughness, scatter=scatter)
+
+
+def _likelihoods(sweep: Sweep) -> Array:
+    """Of each size of error, from the plans that the model likes best, which a search meets."""
+    batch, _ = describe(sweep.problem, [sweep.runs[at].plan for at in sweep.timed])
+    constants = constants_at(sweep.problem, np.zeros((1, len(PRIORS))))
+    seconds = batch.seconds("update", expected_lengths(sweep.problem.job.workload), constants)
+    liked = [sweep.timed[at] for at in np.argsort(seconds[0])[:MIN_TIMED_PLANS]]
+    series = trial_series(sweep.problem, sweep.as_study(liked).trials)
+    return SpeedBelief(series, (), sweep.problem.calibration, seed=0).residuals.likelihoods
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="+", type=Path)
+    try:
+        print(fit([read_sweeps(path) for path in parser.parse_args().sweeps]))
+    except AutotuneError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()
