@@ -25,6 +25,9 @@ test-vllm:
 	tests/vllm/setup.sh .venv-vllm
 	.venv-vllm/bin/pytest tests/vllm
 
+SOURCES := rapidllm_uci_4xa100 simumax_b200 ultrascale_nanotron vtrain_megatron_deepspeed xtuner_qwen3_235b
+held_out = $(AUTOTUNE_SWEEPS)/$1.csv --fit-on $(patsubst %,$(AUTOTUNE_SWEEPS)/%.csv,$(filter-out $1,$(SOURCES)))
+
 # AUTOTUNE_SWEEPS is a folder of public sweeps and MINDSPEED_RL_PATH a checkout; see docs/benchmarks.md.
 bench: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/commands.py
@@ -37,10 +40,10 @@ ifdef AUTOTUNE_SWEEPS
 	$(BIN)/python benchmarks/memory.py $(AUTOTUNE_SWEEPS)/simumax_b200.csv
 	$(BIN)/python benchmarks/memory.py $(AUTOTUNE_SWEEPS)/ultrascale_nanotron*.csv
 	$(BIN)/python benchmarks/time_model.py $(filter-out %_memory_only.csv,$(wildcard $(AUTOTUNE_SWEEPS)/*.csv))
-	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/ultrascale_nanotron.csv
-	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/vtrain_megatron_deepspeed.csv --only ^multi
-	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/vtrain_megatron_deepspeed.csv --only ^single --seeds 1
-	$(BIN)/python benchmarks/search.py $(AUTOTUNE_SWEEPS)/rapidllm_uci_4xa100.csv
+	$(BIN)/python benchmarks/search.py $(call held_out,ultrascale_nanotron)
+	$(BIN)/python benchmarks/search.py $(call held_out,vtrain_megatron_deepspeed) --only ^multi
+	$(BIN)/python benchmarks/search.py $(call held_out,vtrain_megatron_deepspeed) --only ^single
+	$(BIN)/python benchmarks/search.py $(call held_out,rapidllm_uci_4xa100)
 endif
 	$(BIN)/python benchmarks/faults.py
 	for job in quickstart smollm2; do \

@@ -151,7 +151,9 @@ class Benchmark:
             began = monotonic()
             new = record_sweep.record(self._session, left[:PLANS_PER_SAVE], 3, Random(0))
             runs = [replace(run, row=row) for row, run in enumerate([*runs, *new])]
-            record_sweep.save(self._session, self._session.problem.topology, runs, self._sweep_file)
+            record_sweep.save(
+                self._session, self._session.problem.topology, runs, self._sweep_file
+            )
             slowest_seconds = max(slowest_seconds, monotonic() - began)
         rest = f"; {len(left)} are left, so run this stage again" if left else ", which is all"
         print(f"Swept {len(runs)} plans{rest}")

@@ -1,14 +1,18 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
+from statistics import fmean, median
 
 import pytest
 
+from autotune.core.calibration import FITTED, Calibration
 from support.commands import ROOT
 
-RL_SWEEP = ROOT / "tests" / "data" / "rl_sweep.json"
+RL_SWEEPS = ROOT / "tests" / "data" / "rl_sweeps"
 
 
 def benchmark(script, *arguments):
@@ -64,10 +68,69 @@ def test_compares_with_every_baseline_and_plots(tmp_path):
     assert scores["on 32"]["spearman"] > 0.3
 
 
-def test_stops_early_on_the_recorded_rl_sweep():
-    assert len(json.loads(RL_SWEEP.read_text())["runs"]) >= 60
-    tried = json.loads(benchmark("search.py", "--stop", "--json").stdout)["rl_sweep"]
-    assert 0 < len(set(tried)) == len(tried) < 30
+def test_stops_soon_near_the_best_of_the_recorded_rl_sweeps():
+    found = []
+    for name, tried in json.loads(benchmark("search.py", "--stop", "--json").stdout).items():
+        runs = json.loads((RL_SWEEPS / f"{name}.json").read_text())["runs"]
+        speeds = [median(run["retimed"] or [0]) for run in runs]
+        assert len(runs) >= 60 and len(set(tried)) == len(tried) <= 10
+        found.append(max(speeds[row] for row in tried) / max(speeds))
+    assert fmean(found) > 0.95
+
+
+def test_timings_for_scoring_are_hidden_from_the_sampler(tmp_path):
+    path, changed = RL_SWEEPS / "four_ranks.json", tmp_path / "four_ranks.json"
+    recording = json.loads(path.read_text())
+    for run in recording["runs"]:
+        run["retimed"] = [1 + run["row"]]
+    changed.write_text(json.dumps(recording))
+    tried = [benchmark("search.py", one, "--stop", "--json").stdout for one in (path, changed)]
+    assert tried[0] == tried[1] != ""
+
+
+def test_a_recording_checks_each_pair_at_the_longest_and_retimes_the_leaders(tmp_path):
+    path = tmp_path / "sweep.json"
+    done = benchmark(
+        "record_sweep.py",
+        ROOT / "examples" / "quickstart.yaml",
+        *("-o", path, "--pairs", "3", "--rounds", "1", "--steps", "1"),
+    )
+    assert done.stderr.count("longest") == 3, done.stderr
+    runs = json.loads(path.read_text())["runs"]
+    assert [run["measurement"]["status"] for run in runs] == ["ok"] * 3
+    assert any(run["retimed"] for run in runs)
+    assert sorted(json.loads(benchmark("search.py", path, "--json").stdout)["sweep"]) == [0, 1, 2]
+
+
+def fitted(*paths):
+    return eval(benchmark("calibrate.py", *paths).stdout, {"Calibration": Calibration})
+
+
+def test_the_fit_follows_the_sweep_and_leaves_what_it_cannot_see(tmp_path):
+    def seconds(cost_of_tp):
+        return lambda row, tp, pp, size: plausible(row, 1, pp, size) * (1 + cost_of_tp * (tp - 1))
+
+    cheap, dear = (
+        {name: value for name, value, _ in fitted(write_sweep(path, seconds(cost))).constants}
+        for path, cost in ((tmp_path / "cheap.csv", 0.02), (tmp_path / "dear.csv", 0.5))
+    )
+    assert dear["node_link_efficiency"] < cheap["node_link_efficiency"]
+    assert not any(name.startswith(("decode", "cp_", "ep_")) for name in cheap | dear)
+
+
+def test_a_sweep_is_never_scored_with_constants_fitted_on_it(tmp_path):
+    path, other = (write_sweep(tmp_path / name, plausible) for name in ("one.csv", "other.csv"))
+    refused = benchmark("search.py", path, "--fit-on", other, path)
+    assert refused.returncode == 2 and "the sweep being scored" in refused.stderr
+    done = benchmark("search.py", path, "--json", "--max-trials", "2", "--fit-on", other)
+    assert [len(rows) for rows in json.loads(done.stdout).values()] == [2, 2]
+
+
+@pytest.mark.skipif("AUTOTUNE_SWEEPS" not in os.environ, reason="needs the public sweeps")
+def test_the_shipped_calibration_is_what_the_public_sweeps_give():
+    names = ("rapidllm_*", "simumax_*", "ultrascale_nanotron", "vtrain_*", "xtuner_*")
+    folder = Path(os.environ["AUTOTUNE_SWEEPS"])
+    assert fitted(*(next(folder.glob(f"{name}.csv")) for name in names)) == FITTED
 
 
 @pytest.mark.parametrize("name", ["missing.csv", "missing.json"])

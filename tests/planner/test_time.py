@@ -3,10 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from autotune.core.calibration import FITTED, Calibration
 from autotune.core.measurement import Probe
 from autotune.core.model import Experts, LatentAttention, Lora
 from autotune.core.plan import Placement, Plan, RolloutPlan, TrainPlan
-from autotune.core.problem import Problem
+from autotune.core.problem import Choices, Problem
 from autotune.core.workload import Kernels
 from autotune.planner.catalogue import describe_device
 from autotune.planner.shards import total_parameters
@@ -17,7 +18,7 @@ from autotune.planner.time import (
     rollout_seconds,
     training_seconds,
 )
-from autotune.planner.time_constants import PRIORS, constants_at
+from autotune.planner.time_constants import PRIORS, constants_at, median_constants
 from support.jobs import NPU, QWEN_7B, TINY, make_job, make_topology, make_workload
 
 AMPLE = 1e7
@@ -147,3 +148,23 @@ def test_lists_and_draws_agree_with_one_plan_at_a_time(model):
     assert rollouts[1] == pytest.approx(together["rollout"][0])
     errors = relative_error(on, plans, [AMPLE] * 4)
     assert ((errors > 0.1) & (errors < 0.8)).all()
+
+
+def test_the_output_layer_weighs_on_the_last_stage_unless_the_trainer_balances_it():
+    balancing = replace(problem(), choices=Choices(may_balance_stages=True))
+    assert seconds("update", train(pp=4), on=balancing) < 0.95 * seconds("update", train(pp=4))
+    assert seconds("update", on=balancing) == pytest.approx(seconds("update"))
+
+
+def test_sp_launches_more_collectives_than_plain_tp():
+    launch_bound = problem(TINY, prompt_tokens=32, response_tokens=32)
+    with_sp, without = training_seconds(launch_bound, [train(2), replace(train(2), sp=False)])
+    assert with_sp > 1.05 * without
+
+
+def test_a_calibration_moves_the_constants_of_accelerators_only():
+    assert {name for name, _, _ in FITTED.constants} <= set(PRIORS)
+    calibration = Calibration((("bubble", 3.0, 0.1), ("tp_exposure", 3.0, 0.1)))
+    cpu = problem(topology=make_topology(device=describe_device("cpu", "cpu")))
+    found = [median_constants(replace(on, calibration=calibration)) for on in (problem(), cpu)]
+    assert [(c.bubble.item(), c.tp_exposure.item()) for c in found] == [(3, 3), (0.7, 1)]

@@ -11,7 +11,7 @@ from autotune.planner import rules
 from autotune.planner.margins import safe_gib
 from autotune.planner.memory import train_memory
 from autotune.planner.space import Space, build_space
-from autotune.search.search import Search
+from autotune.search.search import MIN_TRIALS, Search
 from support.jobs import NPU, make_job, make_topology
 from support.simulated import Cluster, every_plan, small_space
 
@@ -219,6 +219,23 @@ def test_a_poor_match_does_not_mislead_for_long():
     misleading = earlier_study(lambda plan, phase: 3 if plan.train.tp == 1 else 0.5)
     tried = cluster.drive(fresh(UPDATE_ONLY, earlier=[misleading]), 4)
     assert regret(cluster, tried, UPDATE_ONLY) < 0.03
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("wrong", [1.15, 1.5, 3])
+def test_a_poor_match_does_not_end_the_search_on_a_slow_plan(wrong, seed):
+    cluster = Cluster(UPDATE_ONLY.problem)
+    misleading = earlier_study(lambda plan, phase: wrong if plan.train.tp == 1 else 1)
+    tried = cluster.drive(fresh(UPDATE_ONLY, earlier=[misleading], seed=seed), 8, stop=True)
+    assert regret(cluster, tried, UPDATE_ONLY) < 0.03
+
+
+def test_only_a_stored_study_lets_the_search_stop_within_a_few_trials():
+    def trials(*earlier):
+        search = fresh(UPDATE_ONLY, earlier=earlier)
+        return len(Cluster(UPDATE_ONLY.problem).drive(search, 8, stop=True))
+
+    assert trials(earlier_study(None)) < MIN_TRIALS <= trials()
 
 
 def test_another_trainers_study_is_ignored():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from autotune.core.settings import Settings
 from autotune.core.topology import Link, LinkReport
 from autotune.launchers.discovery import open_launcher
-from autotune.trials.links import measure_links, plan_rounds, summarise
+from autotune.trials.links import _latency_seconds, measure_links, plan_rounds, summarise
 
 RATES = {"node": 100, "rack": 20, "cross_rack": 2}
 
@@ -66,3 +68,12 @@ def test_real_ranks_of_one_machine():
     assert 1e-4 < report.links["node"].gb_per_second < 1e3
     assert 0 < report.links["node"].latency_seconds < 1
     assert launcher.topology.with_links(report.links).device.node_link == report.links["node"]
+
+
+def test_latency_is_that_of_a_collectives_hop(monkeypatch):
+    clock = []
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda data, group: clock.append(6e-4))
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda group: 8)
+    monkeypatch.setattr("autotune.trials.links.perf_counter", lambda: sum(clock))
+    device = SimpleNamespace(torch_device="cpu", synchronize=lambda: None)
+    assert _latency_seconds(device, group=None) == pytest.approx(1e-4)
