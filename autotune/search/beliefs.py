@@ -13,6 +13,7 @@ from autotune.core.plan import Plan
 from autotune.core.problem import Problem
 from autotune.core.study import Trial
 from autotune.planner.margins import safe_gib
+from autotune.planner.memory import Flags
 from autotune.planner.ranking import plan_memory
 from autotune.planner.time_constants import Array
 from autotune.planner.time_lengths import Lengths
@@ -102,6 +103,7 @@ class Beliefs:
         proven = np.array([plan.train in self._proven for plan in plans])
         runs = self._chance_to_run("train", batch) * self._chance_to_run("rollout", batch)
         chance = self.fit.chances(footprint, proven) * runs
+        chance *= ~self._overflowed_before(plans, footprint)
         ruled_out = self._ruled_out | self._probed_too_big(plans)
         for column, plan in enumerate(plans):
             if plan in ruled_out or {plan.train, plan.rollout} & ruled_out:
@@ -163,6 +165,17 @@ class Beliefs:
             elif found.failed_phase == "rollout" and found.status in ("crashed", "refused"):
                 out.add(plan.rollout)
         return out
+
+    def _overflowed_before(self, plans: Sequence[Plan], footprint: Footprint) -> Flags:
+        """Pairs whose rollout plan has overflowed beside no more training state than theirs."""
+        doomed = np.zeros(len(plans), dtype=bool)
+        for trial in self.trials:
+            plan, found = trial.request.plan, trial.measurement
+            if found.status == "oom" and found.failed_phase == "rollout":
+                resident = describe(self.problem, [plan])[1].train.resident
+                same = np.array([other.rollout == plan.rollout for other in plans])
+                doomed |= same & (footprint.train.resident >= resident)
+        return doomed
 
     def _probed_too_big(self, plans: Sequence[Plan]) -> set[object]:
         """Untried pairs whose parts each fit alone, by exact probes, but not side by side."""

@@ -177,6 +177,14 @@ def test_an_overflow_rules_out_larger_plans():
     assert search.propose().train == lean
 
 
+def test_a_rollout_that_overflowed_is_retried_only_beside_less_training_state():
+    heavy, lighter = SPACE.train[0], SPACE.train[-1]
+    trains = (heavy, replace(heavy, micro_batch=2), lighter)
+    search = fresh(replace(SPACE, train=trains, rollout=SPACE.rollout[:1]))
+    search.observe(failed(SPACE.plan(heavy, SPACE.rollout[0]), "oom", "rollout"))
+    assert [plan.train for plan in search.ranked(3)] == [lighter]
+
+
 def test_a_measured_peak_corrects_other_plans():
     cluster, search = Cluster(UPDATE_ONLY.problem), fresh(UPDATE_ONLY)
     ran, other = every_plan(UPDATE_ONLY)[:2]
