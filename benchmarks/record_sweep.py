@@ -20,7 +20,7 @@ from search_replay import Recording, Run
 
 from autotune.core.codec import encode
 from autotune.core.errors import AutotuneError, InputError, SetupError
-from autotune.core.measurement import Measurement, Purpose, TrialRequest
+from autotune.core.measurement import Measurement, Probe, Purpose, TrialRequest
 from autotune.core.plan import Plan
 from autotune.core.settings import Settings
 from autotune.core.topology import Node, Topology
@@ -29,6 +29,7 @@ from autotune.planner.margins import safe_gib
 from autotune.planner.space import Space, build_space
 from autotune.trials.builtin import run_trial
 from autotune.trials.links import measure_links
+from autotune.trials.probe import run_probes
 
 MAX_ROLLOUTS = 6
 CONTENDING = 0.8  # of the best speed, in one trial
@@ -90,6 +91,12 @@ def retimed(session: Session, runs: list[Run], rounds: int, steps: int, rng: Ran
     return [replace(run, retimed=tuple(rates[run.plan])) for run in runs]
 
 
+def probed(session: Session, plans: list[Plan]) -> list[Probe]:
+    parts = list(dict.fromkeys(part for plan in plans for part in (plan.train, plan.rollout)))
+    with session.launcher.claim(session.job.devices, _CLAIM):
+        return [replace(p, reason="") for p in run_probes(session.job, parts, session.launcher)]
+
+
 def measured_topology(session: Session) -> Topology:
     """With the link test that `run` begins with."""
     launcher = session.launcher
@@ -112,7 +119,9 @@ def _trials(
             yield plan, replace(found, reason="", log_tail="", nodes=())
 
 
-def save(session: Session, topology: Topology, runs: list[Run], path: Path) -> None:
+def save(
+    session: Session, topology: Topology, runs: list[Run], path: Path, probes: Sequence[Probe] = ()
+) -> None:
     """Without the names of hosts or folders."""
     job = replace(session.job, settings=Settings(), model_name="model")
     nodes = (
@@ -120,7 +129,11 @@ def save(session: Session, topology: Topology, runs: list[Run], path: Path) -> N
         for n, node in enumerate(topology.nodes)
     )
     recording = Recording(
-        job, replace(topology, nodes=tuple(nodes)), session.problem.choices, tuple(runs)
+        job,
+        replace(topology, nodes=tuple(nodes)),
+        session.problem.choices,
+        tuple(runs),
+        tuple(probes),
     )
     rounded = json.loads(
         json.dumps(encode(recording)), parse_float=lambda text: float(f"{float(text):.5g}")
@@ -146,13 +159,13 @@ def main() -> None:
     try:
         session = open_session([*arguments.config, "++autotune.trainer=builtin"])
         plans = pairs(build_space(session.problem), arguments.pairs, rng)
-        topology = measured_topology(session)
+        topology, probes = measured_topology(session), probed(session, plans)
         runs = checked(session, record(session, plans, arguments.steps, rng))
         runs = retimed(session, runs, arguments.rounds, arguments.steps, rng)
     except AutotuneError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
-    save(session, topology, runs, arguments.output)
+    save(session, topology, runs, arguments.output, probes)
     print(f"Recorded {len(runs)} pairs in {arguments.output}")
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import optuna
 from search_replay import Sweep
 
+from autotune.core.measurement import NO_ROOM
 from autotune.core.plan import Plan
 from autotune.planner.margins import safe_gib
+from autotune.planner.ranking import plan_memory
 from autotune.planner.time import phase_seconds
 from autotune.search.batch import describe
 from autotune.search.sampler import parameters
@@ -83,10 +85,10 @@ def pruned_grid_with_memory(sweep: Sweep, seed: int) -> Iterator[int]:
 
 
 def model_ranking(sweep: Sweep, seed: int) -> Iterator[int]:
-    """The planner's own models, with no learning."""
+    """The planner's own models, with every probe and no learning from trials."""
     plans = [run.plan for run in sweep.runs]
     kv_tokens = describe(sweep.problem, plans)[0].kv_tokens
-    seconds = sum(phase_seconds(sweep.problem, plans, kv_tokens).values())
+    seconds = sum(phase_seconds(sweep.problem, plans, kv_tokens, sweep.probes).values())
     yield from np.lexsort((seconds, np.maximum(_overflow(sweep), 1))).tolist()
 
 
@@ -114,9 +116,11 @@ BASELINES: dict[str, Strategy] = {
 
 
 def _overflow(sweep: Sweep) -> np.ndarray:
-    """Each plan's predicted peak, as a share of what is safe."""
-    _, footprint = describe(sweep.problem, [run.plan for run in sweep.runs])
-    return footprint.pair.highest / safe_gib(sweep.problem)
+    """Each plan's predicted or probed peak, as a share of what is safe."""
+    plans = [run.plan for run in sweep.runs]
+    failed = {probe.train or probe.rollout for probe in sweep.probes if probe.status in NO_ROOM}
+    peaks = plan_memory(sweep.problem, plans, sweep.probes).highest / safe_gib(sweep.problem)
+    return np.where([bool({plan.train, plan.rollout} & failed) for plan in plans], np.inf, peaks)
 
 
 def _saving(plan: Plan) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """The tables and the plot of search.py."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from math import log
 from pathlib import Path
@@ -32,12 +33,16 @@ def compare(
     strategies: dict[str, Strategy] = {"autotune": autotune}
     if sweeps[0].problem.job.workload.max_response_tokens:
         strategies["autotune, step totals only"] = lambda s, seed: autotune(s.totals_only(), seed)
+    strategies |= BASELINES
+    if any(sweep.probes for sweep in sweeps):
+        for name in ("autotune", "model ranking"):
+            strategies[f"{name}, no probes"] = _without_probes(strategies[name])
     speeds = {
         name: [
             [_speeds(sweep, strategy(sweep, seed), max_trials) for seed in seeds]
             for sweep in sweeps
         ]
-        for name, strategy in (strategies | BASELINES).items()
+        for name, strategy in strategies.items()
     }
     stopped = [
         [list(islice(autotune(s, seed, stop=True), max_trials)) for seed in seeds] for s in sweeps
@@ -66,6 +71,10 @@ def compare(
 def trials_to_near_best(speeds: np.ndarray) -> int:
     """One more than were run, if none came near."""
     return int(np.append(speeds >= 1 / NEAR_BEST, True).argmax()) + 1
+
+
+def _without_probes(strategy: Strategy) -> Strategy:
+    return lambda sweep, seed: strategy(replace(sweep, probes=()), seed)
 
 
 def _speeds(sweep: Sweep, positions: Iterator[int], max_trials: int | None) -> np.ndarray:

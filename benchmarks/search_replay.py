@@ -15,7 +15,7 @@ from autotune.core.calibration import Calibration
 from autotune.core.codec import decode
 from autotune.core.errors import InputError
 from autotune.core.job import Job
-from autotune.core.measurement import Measurement, Step, TrialRequest
+from autotune.core.measurement import Measurement, Probe, Step, TrialRequest
 from autotune.core.plan import Plan
 from autotune.core.problem import Choices, Problem
 from autotune.core.study import Study, Subject, Trial
@@ -50,6 +50,7 @@ class Recording:
     topology: Topology
     choices: Choices
     runs: tuple[Run, ...]
+    probes: tuple[Probe, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,7 @@ class Sweep:
     problem: Problem
     runs: tuple[Run, ...]
     spare: frozenset[int] = frozenset()  # runs on other kernels, which no plan can ask for
+    probes: tuple[Probe, ...] = ()  # exact ones, which cost no trial
 
     @cached_property
     def speeds(self) -> np.ndarray:
@@ -111,8 +113,17 @@ def autotune(
     search = Search(sweep.problem, sweep.space, earlier, seed, min_chance=0)
     log = TrialLog(None, "replay", search)
     left = sorted(range(len(sweep.runs)), key=lambda position: position in sweep.spare)
+    unseen = {probe.train or probe.rollout: probe for probe in sweep.probes}
     number = 0
-    while not (stop and search.stop_reason()) and (plan := log.ask()):
+    while not (stop and search.stop_reason()):
+        # As in `run`, a choice is probed until that no longer changes it.
+        while (plan := search.propose()) and (
+            probes := [unseen.pop(part) for part in (plan.train, plan.rollout) if part in unseen]
+        ):
+            for probe in probes:
+                search.observe_probe(probe, exact=True)
+        if not (plan := log.ask()):
+            break
         position = next(
             at
             for at in left
@@ -140,7 +151,7 @@ def read_sweeps(path: Path) -> list[Sweep]:
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read {path} as a recorded sweep: {error}") from None
         problem = Problem(recording.job, recording.topology, choices=recording.choices)
-        return [Sweep(path.stem, problem, recording.runs)]
+        return [Sweep(path.stem, problem, recording.runs, probes=recording.probes)]
     return [_sweep(*group) for group in sweeps.by_workload(sweeps.read_rows(path)).items()]
 
 

@@ -6,6 +6,7 @@ from dataclasses import MISSING, Field, dataclass, fields, is_dataclass, replace
 from hashlib import sha256
 from typing import Any
 
+from autotune.core.codec import flattened
 from autotune.core.job import Scope
 from autotune.core.model import ModelShape
 from autotune.core.study import Subject
@@ -63,7 +64,7 @@ def rack_sizes(topology: Topology) -> list[int]:
 
 def facts(subject: Subject) -> dict[str, Any]:
     """Every field of the fingerprint, under a dotted name."""
-    return _flat(_plain(_sections(subject), with_defaults=True))
+    return flattened(_plain(_sections(subject), with_defaults=True))
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
@@ -129,14 +130,6 @@ def _plain(value: Any, with_defaults: bool) -> Any:
 
 def _default(field: "Field[Any]") -> Any:
     return field.default if field.default_factory is MISSING else field.default_factory()
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in values.items():
-        inner = isinstance(value, dict)
-        flat.update(_flat(value, f"{prefix}{name}.") if inner else {prefix + name: value})
-    return flat
 
 
 def _words(values: dict[str, Any], name: str) -> str:

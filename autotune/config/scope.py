@@ -1,12 +1,12 @@
 """Working out what a search may not change."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, get_type_hints
 
 from pydantic import ValidationError
 
 from autotune.config.files import suggestion
-from autotune.core.codec import Value, decode
+from autotune.core.codec import Value, decode, flattened
 from autotune.core.errors import InputError
 from autotune.core.job import Scope
 from autotune.core.plan import Part, Pins, Plan
@@ -26,7 +26,8 @@ def scope_for(
         if name.partition(".")[0] not in parts
     }
     pins = untuned | dict(pinned)
-    for name, raw in _flattened(settings.pin):
+    # `++autotune.pin.train.pp=1` arrives nested.
+    for name, raw in flattened(settings.pin).items():
         value = _pin_value(configured, name, raw)
         for others, cause in (
             (layout, "the weights on disk need {}; convert them or drop the pin"),
@@ -40,15 +41,6 @@ def scope_for(
     # No search changes it, and saved optimizer state depends on it.
     pins.setdefault("train.zero_stage", configured.train.zero_stage)
     return Scope(tuple(parts), pins, dict(layout))
-
-
-def _flattened(pins: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """`++autotune.pin.train.pp=1` arrives nested."""
-    for name, value in pins.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _pin_value(configured: Plan, name: str, raw: Any) -> Value:

@@ -1,5 +1,6 @@
 """Frozen values to and from JSON data."""
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,15 @@ def _adapter(kind: Any) -> Any:
 def encode(value: Any) -> Any:
     """A dataclass as plain JSON data."""
     return _adapter(cast(Any, type(value))).dump_python(value, mode="json")
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted names."""
+    flat = {}
+    for name, value in values.items():
+        inner = isinstance(value, Mapping)
+        flat.update(flattened(value, f"{prefix}{name}.") if inner else {f"{prefix}{name}": value})
+    return flat
 
 
 def decode(kind: type[T], data: Any) -> T:
