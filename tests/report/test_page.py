@@ -50,7 +50,9 @@ def open_in_browser(file):
         flags.append("--no-sandbox")
     command = [CHROMIUM, *flags, f"--user-data-dir={file.parent / 'profile'}", file.as_uri()]
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
-    return Page(done.stdout), [line for line in done.stderr.splitlines() if "CONSOLE" in line]
+    console = [line for line in done.stderr.splitlines() if "CONSOLE" in line]
+    # The browser's own pages log there too.
+    return Page(done.stdout), [line for line in console if "source: chrome" not in line]
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
