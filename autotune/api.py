@@ -131,7 +131,7 @@ def measure(
         {
             "seconds": step.seconds,
             "phase_seconds": step.phase_seconds,
-            "tokens_per_second": step.tokens / step.seconds,
+            "tokens_per_second": step.tokens_per_second,
         }
         for step in found.steps
     ]

@@ -19,6 +19,7 @@ from search_replay import MIN_TIMED_PLANS, Sweep, read_sweeps
 
 from autotune.core.calibration import Calibration
 from autotune.core.errors import AutotuneError
+from autotune.planner.time import training_seconds
 from autotune.planner.time_constants import PRIORS, Array, constants_at
 from autotune.planner.time_lengths import expected_lengths
 from autotune.search.batch import describe
@@ -130,10 +131,8 @@ def _with_errors(calibration: Calibration, clusters: Sequence[Sequence[Sweep]]) 
 
 def _likelihoods(sweep: Sweep) -> Array:
     """Of each size of error, from the plans that the model likes best, which a search meets."""
-    batch, _ = describe(sweep.problem, [sweep.runs[at].plan for at in sweep.timed])
-    constants = constants_at(sweep.problem, np.zeros((1, len(PRIORS))))
-    seconds = batch.seconds("update", expected_lengths(sweep.problem.job.workload), constants)
-    liked = [sweep.timed[at] for at in np.argsort(seconds[0])[:MIN_TIMED_PLANS]]
+    seconds = training_seconds(sweep.problem, [sweep.runs[at].plan.train for at in sweep.timed])
+    liked = [sweep.timed[at] for at in np.argsort(seconds)[:MIN_TIMED_PLANS]]
     series = trial_series(sweep.problem, sweep.as_study(liked).trials)
     return SpeedBelief(series, (), sweep.problem.calibration, seed=0).residuals.likelihoods
 

@@ -163,7 +163,7 @@ class Benchmark:
         if not tuned or self._unswept(runs):
             raise InputError("run the tune stage, and the sweep stage to its end, before compare")
         timed = [run for run in runs if run.measurement.timed]
-        speeds = {run.plan: run.measurement.tokens_per_second or 0.0 for run in runs}
+        speeds = {run.plan: run.speed for run in runs}
         picks = {
             "sweep": max(speeds, key=speeds.__getitem__),
             "tuner": tuned,

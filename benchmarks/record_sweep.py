@@ -87,7 +87,7 @@ def retimed(session: Session, runs: list[Run], rounds: int, steps: int, rng: Ran
     order = [plan for _ in range(rounds) for plan in rng.sample(plans, len(plans))]
     rates: dict[Plan, list[float]] = {run.plan: [] for run in runs}
     for plan, found in _trials(session, order, steps):
-        rates[plan] += [step.tokens / step.seconds for step in found.steps]
+        rates[plan] += [step.tokens_per_second for step in found.steps]
     return [replace(run, retimed=tuple(rates[run.plan])) for run in runs]
 
 

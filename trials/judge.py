@@ -62,7 +62,7 @@ def disagreement(
 
 def _variance(measurements: Sequence[Measurement]) -> float:
     """Of the logarithm of one trial's speed."""
-    steps = [[log(step.tokens / step.seconds) for step in m.steps] for m in measurements]
+    steps = [[log(step.tokens_per_second) for step in m.steps] for m in measurements]
     within = [variance(trial) / len(trial) for trial in steps if len(trial) > 1]
     between = variance(log(speed([m])) for m in measurements) if len(measurements) > 1 else 0.0
     return max(between, fmean(within or [0.0]))

@@ -57,6 +57,10 @@ class Step:
     def tokens(self) -> int:
         return self.prompt_tokens + self.response_tokens
 
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -83,7 +87,7 @@ class Measurement:
     @property
     def tokens_per_second(self) -> float | None:
         """Prompt and response tokens, over all devices."""
-        return median(step.tokens / step.seconds for step in self.steps) if self.timed else None
+        return median(step.tokens_per_second for step in self.steps) if self.timed else None
 
     @property
     def phase_seconds(self) -> dict[Phase, float]:

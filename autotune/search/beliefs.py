@@ -9,11 +9,11 @@ from typing import Literal
 import numpy as np
 
 from autotune.core.measurement import NO_ROOM, SOUND, Phase, Probe
-from autotune.core.plan import Plan
+from autotune.core.plan import Plan, RolloutPlan
 from autotune.core.problem import Problem
 from autotune.core.study import Trial
 from autotune.planner.margins import safe_gib
-from autotune.planner.memory import Flags
+from autotune.planner.memory import train_memory
 from autotune.planner.ranking import plan_memory
 from autotune.planner.time_constants import Array
 from autotune.planner.time_lengths import Lengths
@@ -103,7 +103,8 @@ class Beliefs:
         proven = np.array([plan.train in self._proven for plan in plans])
         runs = self._chance_to_run("train", batch) * self._chance_to_run("rollout", batch)
         chance = self.fit.chances(footprint, proven) * runs
-        chance *= ~self._overflowed_before(plans, footprint)
+        too_much = [self._overflowed_beside.get(plan.rollout, np.inf) for plan in plans]
+        chance *= footprint.train.resident < too_much
         ruled_out = self._ruled_out | self._probed_too_big(plans)
         for column, plan in enumerate(plans):
             if plan in ruled_out or {plan.train, plan.rollout} & ruled_out:
@@ -166,16 +167,16 @@ class Beliefs:
                 out.add(plan.rollout)
         return out
 
-    def _overflowed_before(self, plans: Sequence[Plan], footprint: Footprint) -> Flags:
-        """Pairs whose rollout plan has overflowed beside no more training state than theirs."""
-        doomed = np.zeros(len(plans), dtype=bool)
+    @cached_property
+    def _overflowed_beside(self) -> dict[RolloutPlan, float]:
+        """For rollout plans that overflowed, the least GiB of training state beside them."""
+        least: dict[RolloutPlan, float] = {}
         for trial in self.trials:
             plan, found = trial.request.plan, trial.measurement
             if found.status == "oom" and found.failed_phase == "rollout":
-                resident = describe(self.problem, [plan])[1].train.resident
-                same = np.array([other.rollout == plan.rollout for other in plans])
-                doomed |= same & (footprint.train.resident >= resident)
-        return doomed
+                resident = float(train_memory(self.problem, [plan.train]).resident[0])
+                least[plan.rollout] = min(resident, least.get(plan.rollout, np.inf))
+        return least
 
     def _probed_too_big(self, plans: Sequence[Plan]) -> set[object]:
         """Untried pairs whose parts each fit alone, by exact probes, but not side by side."""
